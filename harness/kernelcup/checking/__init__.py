@@ -1,0 +1,1 @@
+"""What a task's checker is written with."""

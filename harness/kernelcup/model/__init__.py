@@ -1,0 +1,1 @@
+"""The plain data that every layer shares. Nothing here imports torch."""

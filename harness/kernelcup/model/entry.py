@@ -1,0 +1,55 @@
+"""A submission, held as text so that it can be stored and sent anywhere."""
+
+import hashlib
+import json
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from msgspec import Struct
+
+Files = dict[str, str]
+Binding = Literal["python", "torch", "tvm-ffi"]
+
+COMPILED_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    name: str
+    files: Files
+    binding: Binding = "python"
+    main: str = ""
+    """The Python file to import."""
+    function: str | None = None
+    """Called with the inputs spread out. Without it: `custom_kernel(data)`, else `run(*data)`."""
+    destination_passing: bool = False
+    task_hint: str | None = None
+    gpu_hints: tuple[str, ...] = ()
+    author: str | None = None
+
+    @property
+    def digest(self) -> str:
+        """Equal for entries that run the same code. A lone file's name does not matter."""
+        lone_script = self.binding == "python" and len(self.files) == 1
+        sources = list(self.files.values()) if lone_script else [self.main, sorted(self.files.items())]
+        return digest_of([sources, self.binding, self.function, self.destination_passing])
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a relative path names a file below the folder that it is joined to."""
+    path = PurePosixPath(name.replace("\\", "/"))
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in name
+
+
+def lay_out(files: Files, folder: Path) -> None:
+    """Writes the files, leaving alone those that are already right: build tools go by their dates."""
+    for name, text in files.items():
+        if not stays_inside(name):
+            raise ValueError(f"the source path {name!r} leaves its folder")
+        path, content = folder / name, text.encode()
+        if not path.is_file() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)

@@ -1,0 +1,127 @@
+"""The one result type."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from kernelcup.model.entry import Entry
+from kernelcup.model.task import Params
+
+RUN_FORMAT = 1
+
+TimingMethod = Literal["cupti", "events", "clock"]
+
+
+class Mode(StrEnum):
+    TEST = "test"
+    BENCHMARK = "benchmark"
+    LEADERBOARD = "leaderboard"
+    PROFILE = "profile"
+
+
+class Verdict(StrEnum):
+    ACCEPTED = "accepted"
+    WRONG_ANSWER = "wrong_answer"
+    COMPILE_ERROR = "compile_error"
+    RUNTIME_ERROR = "runtime_error"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    VIOLATION = "violation"
+    UNSUPPORTED = "unsupported"
+    TASK_ERROR = "task_error"
+    JUDGE_ERROR = "judge_error"
+
+    @property
+    def is_judgement(self) -> bool:
+        """False where the verdict says nothing about the entry."""
+        return self not in (Verdict.UNSUPPORTED, Verdict.TASK_ERROR, Verdict.JUDGE_ERROR)
+
+    @property
+    def exit_code(self) -> int:
+        if self is Verdict.ACCEPTED:
+            return 0
+        return 1 if self.is_judgement else 3
+
+
+class Accuracy(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The worst over a case's calls. A hand-written checker reports none of these."""
+
+    tolerance_used: float | None = None
+    max_absolute_error: float | None = None
+    max_relative_error: float | None = None
+
+
+class CaseResult(Struct, frozen=True, kw_only=True):
+    params: Params
+    verdict: Verdict
+    accuracy: Accuracy = Accuracy()
+    time_us: float | None = None
+    interval_us: tuple[float, float] | None = None
+    """Holds the true median with 95% confidence."""
+    end_to_end_us: float | None = None
+    bounded: bool = False
+    """The judge's clock set `time_us`, because the fine timer read less than that clock allows."""
+    stopped: Literal["precise", "budget"] | None = None
+    samples_us: tuple[float, ...] = ()
+    end_to_end_samples_us: tuple[float, ...] = ()
+    baseline_us: float | None = None
+    floor_us: float | None = None
+    """The time at the card's speed of light."""
+
+
+class Activity(Struct, frozen=True):
+    """A kernel, copy or fill on the GPU."""
+
+    name: str
+    start_ns: int
+    end_ns: int
+    stream: int
+
+
+class Environment(Struct, frozen=True, kw_only=True):
+    device: str
+    timing_method: TimingMethod | None = None
+    allowance_us: float | None = None
+    """How far below its end-to-end time a case may score."""
+    hand_over_us: float | None = None
+    """The judge's clock around a call that does nothing, which end-to-end times leave out."""
+    versions: dict[str, str] = {}
+    sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    throttling: tuple[str, ...] = ()
+    other_processes: int | None = None
+    peak_memory_bytes: int | None = None
+    missing_protections: tuple[str, ...] = ()
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    format: int = RUN_FORMAT
+    id: str
+    created: str
+    """ISO 8601, in UTC."""
+    task: str
+    task_version: str
+    name: str
+    author: str
+    mode: Mode
+    verdict: Verdict
+    message: str
+    score_us: float | None = None
+    uncertainty_us: float | None = None
+    speedup: float | None = None
+    """The baseline's score over this one."""
+    speed_of_light: float | None = None
+    """The score at the card's limits over this one."""
+    ranked: bool = False
+    seed: int
+    overrides: Params = {}
+    tests: tuple[CaseResult, ...] = ()
+    benchmarks: tuple[CaseResult, ...] = ()
+    profile: tuple[Activity, ...] = ()
+    notes: tuple[str, ...] = ()
+    output: str = ""
+    """The start and the end of what the entry printed."""
+    duration_s: float = 0.0
+    environment: Environment
+    entry: Entry

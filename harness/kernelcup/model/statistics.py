@@ -1,0 +1,50 @@
+"""Medians with their intervals, and scores made of them."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelcup.model.task import RankingBy
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def relative_error(self) -> float:
+        return (self.high - self.low) / 2 / self.value
+
+
+def median_estimate(samples: Sequence[float]) -> Estimate:
+    """The median with a 95% interval that assumes nothing about the distribution.
+
+    The number of samples below the true median is Binomial(n, 1/2), so the interval drops from each end
+    as many as leave at most 2.5% of that distribution outside. Under six samples it is their range.
+    """
+    ordered, count = sorted(samples), len(samples)
+    dropped, outside = 0, 1 + count
+    while 40 * outside <= 2**count:
+        dropped += 1
+        outside += math.comb(count, dropped + 1)
+    return Estimate(statistics.median(ordered), ordered[dropped], ordered[-1 - dropped])
+
+
+def score(times: Sequence[float], ranking_by: RankingBy) -> float:
+    if ranking_by == "last":
+        return times[-1]
+    return statistics.fmean(times) if ranking_by == "mean" else statistics.geometric_mean(times)
+
+
+def score_estimate(cases: Sequence[Estimate], ranking_by: RankingBy) -> Estimate:
+    """Cases are sampled independently, so their errors add in quadrature."""
+    value = score([case.value for case in cases], ranking_by)
+    if ranking_by == "last":
+        error = value * cases[-1].relative_error
+    else:
+        scales = [case.value if ranking_by == "mean" else value for case in cases]
+        errors = [scale * case.relative_error for scale, case in zip(scales, cases, strict=True)]
+        error = math.hypot(*errors) / len(cases)
+    return Estimate(value, value - error, value + error)

@@ -1,0 +1,50 @@
+"""A problem, in whichever format it was written."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from kernelcup.model.entry import Entry, Files
+
+Params = dict[str, Any]
+RankingBy = Literal["last", "mean", "geom"]
+
+DEFAULT_TIMEOUT_S = 180.0
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    name: str
+    version: str
+    """Changes with the task's meaning, and not with its comments or layout."""
+    description: str = ""
+    files: Files
+    """`reference.py` and whatever it imports."""
+    tests: list[Params]
+    benchmarks: list[Params]
+    cpu_tests: list[Params] | None = None
+    cpu_benchmarks: list[Params] | None = None
+    ranking_by: RankingBy = "last"
+    timeouts_s: dict[str, float] = {}
+    """By mode."""
+    baseline: Entry | None = None
+    test_seed_bits: int = 31
+    data_folder: str | None = None
+    """Where the judge finds inputs that are stored rather than drawn."""
+    unsupported: str | None = None
+    """Why no machine can judge this task."""
+    notes: tuple[str, ...] = ()
+
+    def cases(self, on_gpu: bool) -> tuple[list[Params], list[Params]]:
+        """The tests and the benchmarks that such a machine runs."""
+        if on_gpu:
+            return self.tests, self.benchmarks
+        return (
+            self.tests if self.cpu_tests is None else self.cpu_tests,
+            self.benchmarks if self.cpu_benchmarks is None else self.cpu_benchmarks,
+        )
+
+
+def describe_params(params: Params) -> str:
+    # A FlashInfer workload carries its id and its input specifications beside its axes.
+    shown = {key: value for key, value in params.items() if key != "workload"}
+    return " ".join(f"{key}={value}" for key, value in shown.items()) or "(no parameters)"

@@ -1,0 +1,1 @@
+"""What the runner, the judge and the worker say to each other."""

@@ -1,0 +1,1 @@
+"""Turns files into tasks and entries, without running any of them."""

@@ -1,0 +1,1 @@
+"""Moves tensors between the judge and a worker through memory that both map."""

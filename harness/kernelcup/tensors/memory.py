@@ -1,0 +1,129 @@
+"""Memory that two processes map, on the GPU or on the host."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+from typing import Protocol
+
+import torch
+
+from kernelcup.tensors.driver import call, cuda
+
+PAGE_BYTES = 2 << 20
+
+
+class Memory(Protocol):
+    device: torch.device
+
+    def create(self, nbytes: int) -> int:
+        """Allocates whole pages, and returns a descriptor that can be sent to another process."""
+
+    def map(self, descriptor: int, nbytes: int) -> torch.Tensor:
+        """The memory as bytes. It stays mapped for as long as any tensor uses it."""
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        """Copies between addresses, beneath torch's operators, which an entry can override."""
+
+    def synchronize(self) -> None:
+        """Waits for every stream."""
+
+    def release_cached(self) -> None:
+        """Gives back what the allocator has kept from a large case, for the other process to use."""
+
+
+def whole_pages(nbytes: int) -> int:
+    return max(1, -(-nbytes // PAGE_BYTES)) * PAGE_BYTES
+
+
+def open_memory(on_gpu: bool) -> Memory:
+    return GpuMemory() if on_gpu else HostMemory()
+
+
+class HostMemory:
+    device = torch.device("cpu")
+
+    def __init__(self) -> None:
+        # A thread pool's spinning and waking would outweigh the small cases that a CPU runs.
+        torch.set_num_threads(1)
+
+    def create(self, nbytes: int) -> int:
+        descriptor = os.memfd_create("kernelcup", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(descriptor, nbytes)
+        # A worker that shrank the file would crash the judge on its next read.
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        return descriptor
+
+    def map(self, descriptor: int, nbytes: int) -> torch.Tensor:
+        return torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(destination, source, nbytes)
+
+    def synchronize(self) -> None:
+        pass
+
+    def release_cached(self) -> None:
+        pass
+
+
+class GpuMemory:
+    device = torch.device("cuda", 0)
+    WORTH_RELEASING_BYTES = 2 << 30
+
+    def __init__(self) -> None:
+        # Creates the context that the driver calls use.
+        torch.cuda.synchronize(self.device)
+        self._shareable = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+    def create(self, nbytes: int) -> int:
+        properties = cuda.CUmemAllocationProp()
+        properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.requestedHandleTypes = self._shareable
+        handle = call(cuda.cuMemCreate, nbytes, properties, 0)
+        try:
+            return int(call(cuda.cuMemExportToShareableHandle, handle, self._shareable, 0))
+        finally:
+            call(cuda.cuMemRelease, handle)
+
+    def map(self, descriptor: int, nbytes: int) -> torch.Tensor:
+        handle = call(cuda.cuMemImportFromShareableHandle, descriptor, self._shareable)
+        try:
+            return torch.as_tensor(_GpuMapping(handle, nbytes), device=self.device)
+        finally:
+            call(cuda.cuMemRelease, handle)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            call(cuda.cuMemcpyAsync, destination, source, nbytes, 0)
+
+    def synchronize(self) -> None:
+        call(cuda.cuCtxSynchronize)
+
+    def release_cached(self) -> None:
+        if torch.cuda.memory_reserved() > self.WORTH_RELEASING_BYTES:
+            torch.cuda.empty_cache()
+
+
+class _GpuMapping:
+    def __init__(self, handle: object, nbytes: int) -> None:
+        self._nbytes = nbytes
+        self._address = int(call(cuda.cuMemAddressReserve, nbytes, PAGE_BYTES, 0, 0))
+        call(cuda.cuMemMap, self._address, nbytes, 0, handle, 0)
+        access = cuda.CUmemAccessDesc()
+        access.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        call(cuda.cuMemSetAccess, self._address, nbytes, [access], 1)
+        self.__cuda_array_interface__ = {
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (self._address, False),
+            "version": 2,
+        }
+
+    def __del__(self) -> None:
+        # Unchecked: after a fault in a kernel every call fails, and the process is about to end.
+        cuda.cuCtxSynchronize()
+        cuda.cuMemUnmap(self._address, self._nbytes)
+        cuda.cuMemAddressFree(self._address, self._nbytes)

@@ -1,0 +1,78 @@
+"""Outputs come from untrusted code, so they travel as a plain tree and the bytes of its tensors."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kernelcup.protocol.layout import (
+    MAX_DIMENSIONS,
+    MAX_TENSORS,
+    MappingNode,
+    Node,
+    ScalarNode,
+    SequenceNode,
+    TensorNode,
+)
+from kernelcup.tensors.packing import DTYPES, BadLayout, extent
+
+MAX_DEPTH = 8
+# Compacting a tensor costs one copy of it; sending its gaps along costs two copies of them.
+MAX_SPARSENESS = 1.5
+
+
+class BadOutput(Exception):
+    """What was returned is not data."""
+
+
+def flatten_output(output: object) -> tuple[Node, list[torch.Tensor]]:
+    tensors: list[torch.Tensor] = []
+
+    def visit(value: object, depth: int) -> Node:
+        if depth > MAX_DEPTH or len(tensors) >= MAX_TENSORS:
+            raise BadOutput(f"the output is over {MAX_DEPTH} levels deep, or has over {MAX_TENSORS} tensors")
+        if isinstance(value, torch.Tensor):
+            tensors.append(_plain(value))
+            return TensorNode(len(tensors) - 1)
+        if isinstance(value, tuple | list):
+            return SequenceNode([visit(item, depth + 1) for item in value], isinstance(value, tuple))
+        if isinstance(value, dict):
+            return MappingNode({str(key): visit(item, depth + 1) for key, item in value.items()})
+        if value is None or type(value) in (bool, int, float, str):
+            return ScalarNode(value)  # type: ignore[arg-type]
+        raise BadOutput(f"the output is a {type(value).__name__}, not a tensor")
+
+    return visit(output, 0), tensors
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's memory as it is now, without the behaviour that a subclass may have added."""
+    if type(tensor) is not torch.Tensor or tensor.__dict__:
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise BadOutput(f"the output is a {type(tensor).__name__}, a tensor subclass that computes lazily")
+        with torch._C.DisableTorchFunction():
+            tensor = torch.Tensor.detach(tensor)
+    if tensor.layout is not torch.strided or tensor.is_nested or not (tensor.is_cuda or tensor.is_cpu):
+        raise BadOutput(f"the output is not a dense tensor in memory ({tensor.layout}, on {tensor.device})")
+    if str(tensor.dtype) not in DTYPES or tensor.dim() > MAX_DIMENSIONS:
+        raise BadOutput(f"the output has {tensor.dim()} dimensions of {tensor.dtype}, which cannot be checked")
+    tensor = tensor.resolve_conj().resolve_neg()
+    if extent(tensor.shape, tensor.stride()) > MAX_SPARSENESS * tensor.numel():
+        return tensor.contiguous()
+    return tensor
+
+
+def restore_output(node: Node, tensors: Sequence[torch.Tensor], depth: int = 0) -> object:
+    if depth > MAX_DEPTH:
+        raise BadLayout("the output is nested too deeply")
+    match node:
+        case TensorNode(view):
+            if view >= len(tensors):
+                raise BadLayout("the output names a tensor that was not sent")
+            return tensors[view]
+        case SequenceNode(nodes, is_tuple):
+            items = [restore_output(item, tensors, depth + 1) for item in nodes]
+            return tuple(items) if is_tuple else items
+        case MappingNode(named):
+            return {key: restore_output(item, tensors, depth + 1) for key, item in named.items()}
+        case ScalarNode(value):
+            return value

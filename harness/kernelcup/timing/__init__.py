@@ -1,0 +1,1 @@
+"""The fine timer, and the cache flush that precedes it."""
