@@ -8,6 +8,10 @@ from typing import NamedTuple
 from kernelcup.model.task import RankingBy
 
 
+# The step of the GPU's global timer, from Hopper on.
+TICK_US = 0.032
+
+
 class Estimate(NamedTuple):
     value: float
     low: float

@@ -1,0 +1,83 @@
+"""An entry as the judge sees it. Every call goes through here, so every call is fresh and checked."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from kernelcup.checking.match import worst_accuracy
+from kernelcup.judge.conversation import Conversation
+from kernelcup.judge.exchange import Exchange, Reading
+from kernelcup.judge.problem import Problem
+from kernelcup.judge.rejection import Rejection
+from kernelcup.judge.seeds import Seeds
+from kernelcup.model.run import Accuracy, CaseResult, Verdict
+from kernelcup.model.task import Params, describe_params
+from kernelcup.protocol import calls
+from kernelcup.protocol.jobs import Outcome
+
+
+class Case(NamedTuple):
+    kind: Literal["test", "benchmark"]
+    number: int
+    params: Params
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.number} ({describe_params(self.params)})"
+
+
+class Contestant:
+    def __init__(
+        self,
+        conversation: Conversation,
+        exchange: Exchange,
+        problem: Problem,
+        seeds: Seeds,
+        on_turn: Callable[["Contestant"], None],
+    ) -> None:
+        self.conversation, self.exchange = conversation, exchange
+        self.outcome = Outcome()
+        self.accuracy = Accuracy()
+        self._problem, self._seeds, self._on_turn = problem, seeds, on_turn
+        self._calls: Counter[bool] = Counter()
+
+    def begin_case(self) -> None:
+        self.accuracy = Accuracy()
+        self._calls.clear()
+
+    def record(self, case: Case, result: CaseResult) -> None:
+        (self.outcome.tests if case.kind == "test" else self.outcome.benchmarks).append(result)
+
+    def call(self, case: Case, gated: bool = False) -> Reading:
+        self._on_turn(self)
+        earlier_calls = self._calls.total()
+        bits = self._problem.task.test_seed_bits if case.kind == "test" else 31
+        seed = self._seeds.draw(case.kind, case.number, gated, self._calls[gated], bits=bits)
+        self._calls[gated] += 1
+
+        data = self._problem.generate(case.params, seed)
+        call = self.exchange.call(data, gated, starts_case=not earlier_calls)
+        match = self._problem.judge_output(case.params, seed, data, call.output)
+        self.accuracy = worst_accuracy(self.accuracy, match.accuracy)
+        self.outcome.stand_in = self.outcome.stand_in or call.stand_in
+        if not match[0]:
+            raise Rejection(Verdict.WRONG_ANSWER, match[1] + _likely_cause(earlier_calls))
+        return call.reading
+
+    def collect(self, with_activities: bool) -> calls.Readings:
+        self._on_turn(self)
+        self.conversation.say(calls.Collect(with_activities))
+        return self.conversation.expect(calls.Readings)
+
+
+def _likely_cause(earlier_calls: int) -> str:
+    if earlier_calls == 0:
+        return ""
+    if earlier_calls == 1:
+        return (
+            "\nIt was right on the first call and wrong on the second, which had new inputs: it has probably "
+            "cached something that depends on their values or addresses."
+        )
+    return (
+        f"\nIt was right on the first {earlier_calls} calls of this case. Every call has new inputs and is "
+        "checked: look for something cached, skipped work, a race, or too little precision."
+    )

@@ -1,0 +1,21 @@
+"""A seed for every call, from the run's secret one."""
+
+import hashlib
+import itertools
+
+
+class Seeds:
+    """Knowing some of the seeds tells nothing about the rest, and none comes twice."""
+
+    def __init__(self, secret: int) -> None:
+        self._secret = secret
+        self._used: set[int] = set()
+
+    def draw(self, *position: object, bits: int = 31) -> int:
+        for attempt in itertools.count():
+            digest = hashlib.blake2b(repr((self._secret, position, attempt)).encode(), digest_size=8).digest()
+            seed = int.from_bytes(digest) >> (64 - bits)
+            if seed not in self._used:
+                break
+        self._used.add(seed)
+        return seed

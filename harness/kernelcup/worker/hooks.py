@@ -1,0 +1,63 @@
+"""Watches the libraries that an entry uses: for builds, and for Triton's interpreter."""
+
+import functools
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+def watch_builds(notify: Callable[[bool], None]) -> None:
+    """Calls `notify(True)` when a compiler starts, and `notify(False)` when the last one ends."""
+    import triton.compiler
+    from torch.utils import cpp_extension
+
+    lock, running = threading.Lock(), 0
+
+    def count(change: int) -> None:
+        nonlocal running
+        with lock:
+            running += change
+            if running == max(change, 0):
+                notify(running > 0)
+
+    def watched(build: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(build)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            count(+1)
+            try:
+                return build(*args, **kwargs)
+            finally:
+                count(-1)
+
+        return wrapper
+
+    run_ninja = cpp_extension._run_ninja_build
+
+    def run_ninja_quietly(build_directory: str, verbose: bool, error_prefix: str) -> None:
+        # A verbose build prints the compiler's error, and leaves it out of the exception.
+        try:
+            run_ninja(build_directory, False, error_prefix)
+        except RuntimeError as error:
+            if verbose and isinstance(error.__cause__, subprocess.CalledProcessError):
+                print(error, file=sys.stderr)
+            raise
+
+    cpp_extension._run_ninja_build = watched(run_ninja_quietly)
+    triton.compiler.compile = watched(triton.compiler.compile)
+
+
+def watch_interpreter(notify: Callable[[], None]) -> None:
+    """Calls `notify` whenever Triton interprets a kernel."""
+    from triton.runtime import autotuner, interpreter
+
+    launch = interpreter.GridExecutor.__call__
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        notify()
+        return launch(*args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = watched
+    # With no GPU to race configurations on, the first one wins.
+    autotuner.Autotuner._bench = lambda *args, **kwargs: [1.0, 1.0, 1.0]

@@ -1,0 +1,110 @@
+"""Imports or builds an entry, and finds the function to call."""
+
+import importlib
+import importlib.util
+import shutil
+import sys
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from kernelcup.model.entry import COMPILED_SUFFIXES, Entry
+from kernelcup.worker.failures import Refusal
+
+Kernel = Callable[[Any], Any]
+
+MODULE_NAME = "submission"
+
+
+def load_kernel(entry: Entry, folder: Path, can_build_cuda: bool) -> Kernel:
+    """`folder` holds the entry's files."""
+    if entry.binding == "python":
+        module = _import(entry, folder)
+    elif not can_build_cuda and any(name.endswith(".cu") for name in entry.files):
+        raise Refusal("hardware", "The entry has CUDA sources, and needs a CUDA GPU.")
+    elif entry.binding == "torch":
+        module = _build_with_torch(entry, folder, can_build_cuda)
+    else:
+        module = _build_with_tvm_ffi(entry, folder)
+
+    if entry.function is None and callable(kernel := getattr(module, "custom_kernel", None)):
+        return kernel  # type: ignore[no-any-return]
+    function = getattr(module, entry.function or "run", None)
+    if not callable(function):
+        wanted = f"`{entry.function}`" if entry.function else "`custom_kernel(data)` or `run(*inputs)`"
+        raise Refusal("build", f"{entry.main or entry.name} has no entry point: it must define {wanted}.")
+    if entry.destination_passing:
+        return _with_destinations(function)
+    return lambda data: function(*data) if isinstance(data, tuple | list) else function(data)
+
+
+def _with_destinations(function: Callable[..., Any]) -> Kernel:
+    allocate_outputs = importlib.import_module("reference").allocate_outputs
+
+    def kernel(data: Any) -> Any:
+        outputs = allocate_outputs(data)
+        function(*data, *outputs)
+        return outputs
+
+    return kernel
+
+
+def _import(entry: Entry, folder: Path) -> object:
+    path = folder / entry.main
+    # A lone file stays off the path: called `triton.py` or `reference.py`, it would import itself.
+    if len(entry.files) > 1:
+        sys.path[:0] = [str(path.parent), str(folder)]
+    spec = importlib.util.spec_from_file_location(
+        MODULE_NAME,
+        path,
+        loader=SourceFileLoader(MODULE_NAME, str(path)),
+        # As a package, it can import its siblings relatively too.
+        submodule_search_locations=[str(path.parent)],
+    )
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[MODULE_NAME] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _sources(entry: Entry, folder: Path) -> list[str]:
+    return [str(folder / name) for name in sorted(entry.files) if name.endswith(COMPILED_SUFFIXES)]
+
+
+def _build_with_torch(entry: Entry, folder: Path, can_build_cuda: bool) -> object:
+    from torch.utils import cpp_extension
+
+    include_paths = [str(folder)]
+    # With the toolkit's headers at hand, even a machine without a GPU finds the entry's own errors.
+    if not can_build_cuda and (toolkit := _toolkit_headers()):
+        include_paths.append(str(toolkit))
+    return cpp_extension.load(
+        MODULE_NAME, _sources(entry, folder), extra_include_paths=include_paths, with_cuda=can_build_cuda
+    )
+
+
+def _toolkit_headers() -> Path | None:
+    nvcc = shutil.which("nvcc")
+    homes = [*([Path(nvcc).resolve().parents[1]] if nvcc else []), *sorted(Path("/usr/local").glob("cuda*"))]
+    return next((home / "include" for home in homes if (home / "include/cuda.h").is_file()), None)
+
+
+def _build_with_tvm_ffi(entry: Entry, folder: Path) -> object:
+    try:
+        import tvm_ffi.cpp
+    except ModuleNotFoundError:
+        raise Refusal("hardware", "The entry needs apache-tvm-ffi: install the `tvm-ffi` extra.") from None
+
+    sources = _sources(entry, folder)
+    try:
+        return tvm_ffi.cpp.load(
+            MODULE_NAME,
+            cpp_files=[source for source in sources if not source.endswith(".cu")],
+            cuda_files=[source for source in sources if source.endswith(".cu")],
+            extra_include_paths=[str(folder)],
+            extra_ldflags=["-lcuda", "-lcublas"] if any(name.endswith(".cu") for name in sources) else [],
+            build_directory=str(folder.parent / "tvm_ffi"),
+        )
+    except RuntimeError as error:
+        raise Refusal("build", f"The build failed:\n{error}") from None
