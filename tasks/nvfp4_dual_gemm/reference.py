@@ -1,7 +1,5 @@
 """silu(A @ B1.T) * (A @ B2.T) for block-scaled FP4 operands, decoded here so that it runs on any device."""
 
-# ruff: noqa: E741 - `l` is the public name of the batch count.
-
 import torch
 import torch.nn.functional as F
 from task import input_t, output_t

@@ -14,5 +14,5 @@ class TestSpec(TypedDict):
     m: int
     n: int
     k: int
-    l: int  # noqa: E741
+    l: int
     seed: int
