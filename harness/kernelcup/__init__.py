@@ -1,1 +1,16 @@
-"""kernelcup."""
+"""A competition harness and leaderboard for GPU kernels. These names are the whole public API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelcup.api import Comparison, InputError, Judge, Mode, Options, Run, Verdict
+
+__all__ = ["Comparison", "InputError", "Judge", "Mode", "Options", "Run", "Verdict"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `--help` pays for none of them.
+    if name in __all__:
+        return getattr(importlib.import_module("kernelcup.api"), name)
+    raise AttributeError(f"module 'kernelcup' has no attribute '{name}'")

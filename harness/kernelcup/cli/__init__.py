@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line. Each command imports only what it needs, so that listings and `--help` are quick."""

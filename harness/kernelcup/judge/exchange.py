@@ -108,7 +108,9 @@ class Exchange:
             ]
             return restore_output(returned.tree, packing.unpack(layout, storages))
         except packing.BadLayout as error:
-            raise Rejection(Verdict.VIOLATION, f"The worker described an impossible output: {error}.") from None
+            raise Rejection(
+                Verdict.VIOLATION, f"The worker described an impossible output: {error}."
+            ) from None
 
     def _private_bytes(self, nbytes: int) -> torch.Tensor:
         if self._private.numel() < nbytes:

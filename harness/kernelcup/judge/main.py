@@ -1,11 +1,9 @@
 """Serves the runner's orders for one task."""
 
-import platform
 import socket
 import traceback
 
 import torch
-import triton
 
 from kernelcup.judge.audit import audit_case
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
@@ -44,15 +42,13 @@ def _open(channel: Channel[jobs.Order]) -> Venue:
     order = channel.receive()
     assert isinstance(order, jobs.Open)
     if order.on_gpu and not torch.cuda.is_available():
-        message = f"torch {torch.__version__} cannot use this GPU. Install a CUDA build, or pass --device cpu."
+        message = (
+            f"torch {torch.__version__} cannot use this GPU. Install a CUDA build, or pass --device cpu."
+        )
         raise Rejection(Verdict.UNSUPPORTED, message)
     memory = open_memory(order.on_gpu)
     venue = Venue(Problem(order.task, memory.device), memory, channel.send)
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions["triton"] = triton.__version__
-    if order.on_gpu:
-        versions["cuda"] = str(torch.version.cuda)
-    channel.send(jobs.Opened(versions))
+    channel.send(jobs.Opened())
     return venue
 
 
@@ -60,8 +56,7 @@ def _carry_out(order: jobs.Order, venue: Venue, connections: list[socket.socket]
     if isinstance(order, jobs.Job):
         return Referee(venue, order, connections).run()
     if isinstance(order, jobs.Outline):
-        parcels = [_outline(venue.problem, params) for params in order.cases]
-        return jobs.Outlined(parcels, torch.cuda.get_device_capability())
+        return jobs.Outlined([_outline(venue.problem, params) for params in order.cases])
     assert isinstance(order, jobs.Audit)
     findings: list[jobs.Finding] = []
     seeds, bits = Seeds(order.seed), venue.problem.task.test_seed_bits

@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,8 +29,6 @@ class Problem:
         self._folder = Path.cwd()
         lay_out(task.files, self._folder)
         sys.path.insert(0, str(self._folder))
-        if task.data_folder:
-            os.environ["KERNELCUP_DATA"] = task.data_folder
         torch.set_float32_matmul_precision("highest")
         with self._task_code("Importing reference.py"):
             self._module = importlib.import_module("reference")

@@ -52,6 +52,10 @@ class Referee:
         self._method: TimingMethod | None = None
         self._case: Case | None = None
         self._stage: Stage = "loading"
+        self._cases = [Case("test", number, params) for number, params in enumerate(job.tests, start=1)]
+        self._cases += [
+            Case("benchmark", number, params) for number, params in enumerate(job.benchmarks, start=1)
+        ]
         self._cases_done = 0
         self._reported = (0.0, Progress("waiting"))
         seeds = Seeds(job.seed)
@@ -59,16 +63,20 @@ class Referee:
         for connection in connections:
             conversation = Conversation(connection, job.timeout_s, job.build_timeout_s, self._report)
             exchange = Exchange(conversation, venue.memory, venue.flush_cache)
-            self._contestants.append(Contestant(conversation, exchange, venue.problem, seeds, self._give_turn))
+            self._contestants.append(
+                Contestant(conversation, exchange, venue.problem, seeds, self._give_turn)
+            )
         self._current = self._contestants[0]
 
     def run(self) -> Finished:
         rejection = self._first_rejection()
-        if rejection and self._case:
-            result = CaseResult(
-                params=self._case.params, verdict=rejection.verdict, accuracy=self._current.accuracy
+        if rejection:
+            # An entry that did not load fails its first case.
+            case = self._case or self._cases[0]
+            accuracy = self._current.accuracy
+            self._current.record(
+                case, CaseResult(params=case.params, verdict=rejection.verdict, accuracy=accuracy)
             )
-            self._current.record(self._case, result)
         hand_over = self._venue.hand_over if self._job.benchmarks else None
         return Finished(
             verdict=rejection.verdict if rejection else Verdict.ACCEPTED,
@@ -114,16 +122,13 @@ class Referee:
             contestant.conversation.say(calls.Load(entry, self._venue.problem.task.files))
             with _reclassified(Verdict.RUNTIME_ERROR, as_verdict=Verdict.COMPILE_ERROR):
                 contestant.conversation.expect(calls.Loaded)
-        for number, params in enumerate(self._job.tests, start=1):
-            with self._playing("testing", Case("test", number, params)) as case:
-                # One test is called twice, so that even test mode sees through a cached answer.
-                for _ in range(2 if number == 1 else 1):
-                    for contestant in self._contestants:
-                        contestant.call(case)
-                self._record_untimed(case)
-        for number, params in enumerate(self._job.benchmarks, start=1):
-            with self._playing("timing", Case("benchmark", number, params)) as case:
-                self._benchmark(case)
+        for case in self._cases:
+            self._stage, self._case = "testing" if case.kind == "test" else "timing", case
+            self._venue.memory.release_cached()
+            for contestant in self._contestants:
+                contestant.begin_case()
+            (self._test if case.kind == "test" else self._benchmark)(case)
+            self._cases_done += 1
 
     def _start_workers(self) -> None:
         timed = bool(self._job.benchmarks)
@@ -133,23 +138,18 @@ class Referee:
         try:
             for contestant in self._contestants:
                 self._give_turn(contestant)
-                method = contestant.conversation.expect(calls.Started).method
-            self._method = method or ("clock" if timed else None)
+                self._method = contestant.conversation.expect(calls.Started).method
             if timed and self._venue.on_gpu and self._venue.hand_over is None:
                 self._venue.hand_over = calibrate(self._current.exchange)
         except Rejection as failure:
             message = f"The worker failed before it loaded the entry. {failure.message}"
             raise Rejection(Verdict.JUDGE_ERROR, message, failure.worker_lost) from None
 
-    @contextmanager
-    def _playing(self, stage: Stage, case: Case) -> Iterator[Case]:
-        self._stage, self._case = stage, case
-        self._venue.memory.release_cached()
-        for contestant in self._contestants:
-            contestant.begin_case()
-        yield case
-        self._case = None
-        self._cases_done += 1
+    def _test(self, case: Case) -> None:
+        # One test is called twice, so that even test mode sees through a cached answer.
+        for contestant in self._contestants * (2 if case.number == 1 else 1):
+            contestant.call(case)
+        self._record_untimed(case)
 
     def _benchmark(self, case: Case) -> None:
         for contestant in self._contestants:
@@ -174,9 +174,8 @@ class Referee:
         self._report(building=False)
 
     def _report(self, building: bool) -> None:
-        total = len(self._job.tests) + len(self._job.benchmarks)
         stage = "building" if building else self._stage
-        progress = Progress(stage, self._cases_done, total, str(self._case or ""))
+        progress = Progress(stage, self._cases_done, len(self._cases), str(self._case or ""))
         reported_at, reported = self._reported
         if progress != reported or time.monotonic() - reported_at > HEARTBEAT_S:
             self._venue.report(progress)

@@ -55,7 +55,12 @@ class CaseSampler:
             self._sample_batch(field)
         if self._hand_over and any(series.is_bounded for series in field):
             more = self._plan.most_end_to_end_samples - len(field[0].end_to_end_us)
-            self._sample_end_to_end(field, more, min(self._elapsed_s + self._plan.budget_s, self._plan.limit_s))
+            self._sample_end_to_end(
+                field, more, min(self._elapsed_s + self._plan.budget_s, self._plan.limit_s)
+            )
+        if self._profile and not self._hand_over:
+            contestants[0].call(self._case, gated=True)
+            contestants[0].outcome.profile = contestants[0].collect(with_activities=True).activities
         return [self._result(series, stop) for series, stop in zip(field, stops, strict=True)]
 
     @property
@@ -95,7 +100,9 @@ class CaseSampler:
             # CUPTI drops a record now and then. The batch is taken again.
             series.lost_batches += 1
             if series.lost_batches > MAX_LOST_BATCHES:
-                message = f"The timer gave {len(spans_us)} readings for {len(clocks_us)} calls, time and again."
+                message = (
+                    f"The timer gave {len(spans_us)} readings for {len(clocks_us)} calls, time and again."
+                )
                 raise Rejection(Verdict.VIOLATION, message)
             return
         least_us = max(SHORTEST_KERNEL_US, IMPOSSIBLE_SHARE_OF_FLOOR * (self._floor_us or 0.0))
@@ -104,8 +111,8 @@ class CaseSampler:
                 raise Rejection(
                     Verdict.VIOLATION,
                     f"The timer claims {span_us:g} µs for a call that cannot take under {least_us:.3g} µs on "
-                    f"this card, and took {clock_us:.0f} µs on the judge's clock. The entry has tampered with "
-                    "the timer, or did its work outside its own process's GPU context.",
+                    f"this card, and took {clock_us:.0f} µs on the judge's clock. The entry has tampered "
+                    "with the timer, or did its work outside its own process's GPU context.",
                 )
         series.device_us += spans_us
         series.contestant.outcome.profile = readings.activities

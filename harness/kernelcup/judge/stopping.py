@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from kernelcup.model.statistics import TICK_US, median_estimate
+from kernelcup.model.statistics import TICK_US, USUAL_SAMPLES, median_estimate
 from kernelcup.protocol.jobs import Purpose
 
 # Even the slowest task gets this many samples.
@@ -35,10 +35,10 @@ class Plan(NamedTuple):
 
 
 PLANS: dict[Purpose, Plan] = {
-    "score": Plan(samples=10, most_samples=80, precision=0.005, budget_s=1.0),
+    "score": Plan(USUAL_SAMPLES, most_samples=80, precision=0.005, budget_s=1.0),
     # Never stops early, so that it reaches whichever call failed in the run that it replays.
     "replay": Plan(samples=80, most_samples=80, precision=0.0, budget_s=0.0, end_to_end_samples=25),
-    "baseline": Plan(samples=10, most_samples=40, precision=0.01, budget_s=0.3, end_to_end_samples=3),
+    "baseline": Plan(USUAL_SAMPLES, most_samples=40, precision=0.01, budget_s=0.3, end_to_end_samples=3),
     "compare": Plan(samples=30, most_samples=120, precision=0.002, budget_s=3.0, limit_s=20.0),
-    "profile": Plan(samples=5, most_samples=5, precision=0.0, budget_s=0.0, end_to_end_samples=3),
+    "profile": Plan(USUAL_SAMPLES, most_samples=10, precision=0.0, budget_s=0.0, end_to_end_samples=3),
 }

@@ -21,7 +21,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     """The Python file to import."""
     function: str | None = None
     """Called with the inputs spread out. Without it: `custom_kernel(data)`, else `run(*data)`."""
-    destination_passing: bool = False
+    destination_passing: bool | None = False
+    """Whether outputs are appended to the arguments. With None, the function's signature tells."""
     task_hint: str | None = None
     gpu_hints: tuple[str, ...] = ()
     author: str | None = None

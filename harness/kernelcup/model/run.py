@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kernelcup.model.entry import Entry
+from kernelcup.model.profile import Profile
 from kernelcup.model.task import Params
 
 RUN_FORMAT = 1
@@ -70,15 +71,6 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """The time at the card's speed of light."""
 
 
-class Activity(Struct, frozen=True):
-    """A kernel, copy or fill on the GPU."""
-
-    name: str
-    start_ns: int
-    end_ns: int
-    stream: int
-
-
 class Environment(Struct, frozen=True, kw_only=True):
     device: str
     timing_method: TimingMethod | None = None
@@ -91,7 +83,6 @@ class Environment(Struct, frozen=True, kw_only=True):
     memory_clock_mhz: int | None = None
     throttling: tuple[str, ...] = ()
     other_processes: int | None = None
-    peak_memory_bytes: int | None = None
     missing_protections: tuple[str, ...] = ()
 
 
@@ -114,14 +105,21 @@ class Run(Struct, frozen=True, kw_only=True):
     speed_of_light: float | None = None
     """The score at the card's limits over this one."""
     ranked: bool = False
+    altered: bool = False
+    """The user chose the seed, a case, a parameter or a variable, so this is not the task as it was set."""
     seed: int
     overrides: Params = {}
     tests: tuple[CaseResult, ...] = ()
     benchmarks: tuple[CaseResult, ...] = ()
-    profile: tuple[Activity, ...] = ()
+    profile: Profile | None = None
     notes: tuple[str, ...] = ()
     output: str = ""
     """The start and the end of what the entry printed."""
     duration_s: float = 0.0
     environment: Environment
     entry: Entry
+
+
+class Withdrawal(Struct, frozen=True):
+    reason: str
+    created: str

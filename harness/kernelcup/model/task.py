@@ -10,6 +10,7 @@ Params = dict[str, Any]
 RankingBy = Literal["last", "mean", "geom"]
 
 DEFAULT_TIMEOUT_S = 180.0
+UTILS_SHIM = "from kernelcup.checking.utils import *\n"
 
 
 class Task(Struct, frozen=True, kw_only=True):
@@ -28,11 +29,14 @@ class Task(Struct, frozen=True, kw_only=True):
     """By mode."""
     baseline: Entry | None = None
     test_seed_bits: int = 31
-    data_folder: str | None = None
+    data_folders: tuple[str, ...] = ()
     """Where the judge finds inputs that are stored rather than drawn."""
     unsupported: str | None = None
     """Why no machine can judge this task."""
     notes: tuple[str, ...] = ()
+
+    def timeout_s(self, mode: str) -> float:
+        return self.timeouts_s.get(mode, DEFAULT_TIMEOUT_S)
 
     def cases(self, on_gpu: bool) -> tuple[list[Params], list[Params]]:
         """The tests and the benchmarks that such a machine runs."""

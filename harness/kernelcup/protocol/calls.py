@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from kernelcup.model.entry import Entry, Files
-from kernelcup.model.run import Activity, TimingMethod
+from kernelcup.model.profile import Activity
+from kernelcup.model.run import TimingMethod
 from kernelcup.protocol.layout import Count, Layout, Node
 
 REPLY_LIMIT_BYTES = 4 << 20

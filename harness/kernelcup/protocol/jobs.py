@@ -5,8 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from kernelcup.model.entry import Entry
-from kernelcup.model.run import Activity, CaseResult, TimingMethod, Verdict
-from kernelcup.model.task import Params, Task
+from kernelcup.model.profile import Activity
+from kernelcup.model.run import CaseResult, TimingMethod, Verdict
+from kernelcup.model.task import Params, Task, describe_params
 from kernelcup.protocol.calls import Message, Parcel
 
 Purpose = Literal["score", "replay", "baseline", "compare", "profile"]
@@ -44,7 +45,7 @@ class Outline(Message, frozen=True):
 
 
 class Opened(Message, frozen=True):
-    versions: dict[str, str]
+    pass
 
 
 class Progress(Message, frozen=True):
@@ -63,10 +64,9 @@ class Outcome(Struct, kw_only=True):
     benchmarks: list[CaseResult] = []
     profile: list[Activity] = []
     stand_in: str | None = None
-    notes: list[str] = []
 
 
-class Finished(Message, frozen=True, kw_only=True):
+class Finished(Struct, frozen=True, tag=True, kw_only=True):
     verdict: Verdict
     message: str = ""
     culprit: int | None = None
@@ -85,6 +85,12 @@ class Finding(Struct, frozen=True):
     passed: bool
     detail: str = ""
 
+    def __str__(self) -> str:
+        detail = f": {self.detail}" if self.detail else ""
+        return (
+            f"With {describe_params(self.params)}, it is {str(self.passed).lower()} that {self.check}{detail}"
+        )
+
 
 class Audited(Message, frozen=True):
     findings: list[Finding]
@@ -92,7 +98,6 @@ class Audited(Message, frozen=True):
 
 class Outlined(Message, frozen=True):
     parcels: list[Parcel]
-    capability: tuple[int, int]
 
 
 Order = Open | Job | Audit | Outline

@@ -1,1 +1,1 @@
-"""Turns files into tasks and entries, without running any of them."""
+"""Files that users write, in our format and in others', read into the same tasks and entries."""

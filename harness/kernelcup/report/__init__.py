@@ -1,1 +1,1 @@
-"""Results as people and other programs read them."""
+"""Everything that is shown or written for people and for other tools. Names and messages stay text."""

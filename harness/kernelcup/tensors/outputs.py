@@ -48,13 +48,17 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's memory as it is now, without the behaviour that a subclass may have added."""
     if type(tensor) is not torch.Tensor or tensor.__dict__:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise BadOutput(f"the output is a {type(tensor).__name__}, a tensor subclass that computes lazily")
+            raise BadOutput(
+                f"the output is a {type(tensor).__name__}, a tensor subclass that computes lazily"
+            )
         with torch._C.DisableTorchFunction():
             tensor = torch.Tensor.detach(tensor)
     if tensor.layout is not torch.strided or tensor.is_nested or not (tensor.is_cuda or tensor.is_cpu):
         raise BadOutput(f"the output is not a dense tensor in memory ({tensor.layout}, on {tensor.device})")
     if str(tensor.dtype) not in DTYPES or tensor.dim() > MAX_DIMENSIONS:
-        raise BadOutput(f"the output has {tensor.dim()} dimensions of {tensor.dtype}, which cannot be checked")
+        raise BadOutput(
+            f"the output has {tensor.dim()} dimensions of {tensor.dtype}, which cannot be checked"
+        )
     tensor = tensor.resolve_conj().resolve_neg()
     if extent(tensor.shape, tensor.stride()) > MAX_SPARSENESS * tensor.numel():
         return tensor.contiguous()

@@ -32,7 +32,9 @@ class Packing(NamedTuple):
     """Keeps those addresses alive."""
 
     def copy_into(self, buffer_address: int, memory: Memory) -> None:
-        for block, source, start in zip(self.layout.blocks, self.addresses, starts(self.layout), strict=False):
+        for block, source, start in zip(
+            self.layout.blocks, self.addresses, starts(self.layout), strict=False
+        ):
             memory.copy(buffer_address + start, source, block.nbytes)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kernelcup.model.run import Activity
+from kernelcup.model.profile import Activity
 
 
 class TracedCall(NamedTuple):

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from kernelcup.model.run import Activity, TimingMethod
+from kernelcup.model.profile import Activity
+from kernelcup.model.run import TimingMethod
 from kernelcup.tensors.driver import call, cuda
 from kernelcup.timing.gate import GATE_KERNEL, MARK_KERNEL, Gate
 from kernelcup.timing.spans import cut_into_calls
@@ -18,9 +19,6 @@ MAX_NAME_CHARACTERS = 300
 
 class Timer(ABC):
     method: ClassVar[TimingMethod]
-
-    def __init__(self) -> None:
-        self._gate = Gate()
 
     @abstractmethod
     def time(self, work: Callable[[], Any], patience_ns: int) -> Any:
@@ -37,7 +35,7 @@ class CuptiTimer(Timer):
     method = "cupti"
 
     def __init__(self) -> None:
-        super().__init__()
+        self._gate = Gate()
         self._tracing = ExitStack()
         self._profile: Any = None
 
@@ -67,7 +65,7 @@ class CuptiTimer(Timer):
         trace = [
             Activity(e.name()[:MAX_NAME_CHARACTERS], e.start_ns(), e.end_ns(), e.device_resource_id())
             for e in profile.kineto_results.events()
-            if e.device_type() == torch.autograd.DeviceType.CUDA and not e.is_user_annotation()
+            if e.device_type().name == "CUDA" and not e.is_user_annotation()
         ]
         calls = cut_into_calls(trace, GATE_KERNEL, MARK_KERNEL)
         return [traced.span_ns for traced in calls], calls[-1].activities if calls else []
@@ -79,7 +77,7 @@ class EventTimer(Timer):
     method = "events"
 
     def __init__(self) -> None:
-        super().__init__()
+        self._gate = Gate()
         self._spans_ns: list[float] = []
 
     def time(self, work: Callable[[], Any], patience_ns: int) -> Any:
@@ -100,8 +98,32 @@ class EventTimer(Timer):
         return spans_ns, []
 
 
-def open_timer() -> Timer:
+class OperatorTracer(Timer):
+    """For a profile without a GPU, where the judge's clock is the only timer."""
+
+    method = "clock"
+
+    def __init__(self) -> None:
+        self._operators: list[Activity] = []
+
+    def time(self, work: Callable[[], Any], patience_ns: int) -> Any:
+        with torch.autograd.profiler.profile(use_kineto=True) as profile:
+            result = work()
+        outermost = [event for event in profile.function_events if event.cpu_parent is None]
+        self._operators = [
+            Activity(event.name, round(1000 * event.time_range.start), round(1000 * event.time_range.end), 0)
+            for event in outermost
+        ]
+        return result
+
+    def collect(self) -> tuple[list[float], list[Activity]]:
+        return [], self._operators
+
+
+def open_timer(on_gpu: bool) -> Timer:
     """CUPTI if a trial shows that it works here."""
+    if not on_gpu:
+        return OperatorTracer()
     has_cupti = torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities()
     if has_cupti and os.environ.get("KERNELCUP_TIMER") != "events":
         timer = CuptiTimer()

@@ -19,7 +19,7 @@ def emulate_scaled_mm(notify: Callable[[], None]) -> None:
         notify()
         return _product(input, mat2, *args, **kwargs)
 
-    torch._scaled_mm = scaled_mm  # type: ignore[assignment]
+    torch._scaled_mm = scaled_mm
 
 
 def _product(

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import shutil
 import sys
 from collections.abc import Callable
@@ -34,20 +35,39 @@ def load_kernel(entry: Entry, folder: Path, can_build_cuda: bool) -> Kernel:
     if not callable(function):
         wanted = f"`{entry.function}`" if entry.function else "`custom_kernel(data)` or `run(*inputs)`"
         raise Refusal("build", f"{entry.main or entry.name} has no entry point: it must define {wanted}.")
-    if entry.destination_passing:
-        return _with_destinations(function)
-    return lambda data: function(*data) if isinstance(data, tuple | list) else function(data)
+    return _spreading(function, entry.destination_passing)
 
 
-def _with_destinations(function: Callable[..., Any]) -> Kernel:
-    allocate_outputs = importlib.import_module("reference").allocate_outputs
-
+def _spreading(function: Callable[..., Any], passes_destinations: bool | None) -> Kernel:
     def kernel(data: Any) -> Any:
-        outputs = allocate_outputs(data)
-        function(*data, *outputs)
-        return outputs
+        nonlocal passes_destinations
+        arguments = data if isinstance(data, tuple | list) else [data]
+        if passes_destinations is None:
+            passes_destinations = _takes_destinations(function, len(arguments))
+        if not passes_destinations:
+            return function(*arguments)
+        outputs = _allocate_outputs(data)
+        function(*arguments, *outputs)
+        return outputs[0] if len(outputs) == 1 else outputs
 
     return kernel
+
+
+def _takes_destinations(function: Callable[..., Any], input_count: int) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        # All that a pybind function tells of itself is in its docstring.
+        return ") -> None" in (function.__doc__ or "")
+    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return len(required) > input_count
+
+
+def _allocate_outputs(data: Any) -> Any:
+    reference = importlib.import_module("reference")
+    if not hasattr(reference, "allocate_outputs"):
+        raise Refusal("build", "The entry expects outputs among its arguments, and this task supplies none.")
+    return reference.allocate_outputs(data)
 
 
 def _import(entry: Entry, folder: Path) -> object:

@@ -36,6 +36,7 @@ def serve(connection: socket.socket, home: Path) -> None:
         first = channel.receive()
         if isinstance(first, calls.Rehearse):
             _install(first.load, sources)
+            hooks.watch_builds(lambda active: channel.send(calls.Building(active)))
             rehearse(first, sources)
             channel.send(calls.Loaded())
         elif isinstance(first, calls.Start):
@@ -54,7 +55,7 @@ class Worker:
     def __init__(self, channel: Channel[calls.Request], start: calls.Start, sources: Path) -> None:
         self._channel, self._on_gpu, self._sources = channel, start.on_gpu, sources
         self._memory = open_memory(start.on_gpu)
-        self._timer = open_timer() if start.on_gpu and start.timed else None
+        self._timer = open_timer(start.on_gpu) if start.timed else None
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._kernel: Kernel = lambda data: data
         self._stand_in: Literal["interpreter", "emulation"] | None = None

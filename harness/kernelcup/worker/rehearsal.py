@@ -5,6 +5,7 @@ launching it. Nothing here decides a verdict: whatever fails is simply built lat
 """
 
 import contextlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ GPU = torch.device("cuda", 0)
 
 
 def rehearse(request: Rehearse, sources: Path) -> None:
+    os.nice(10)
     with contextlib.suppress(Exception, SystemExit):
         _compile_instead_of_launching(request.capability)
         torch.cuda.is_available = lambda: True

@@ -1,0 +1,53 @@
+"""Turns what was typed into what the judge takes."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelcup.model.errors import InputError
+from kernelcup.model.options import Options
+from kernelcup.model.run import Mode
+from kernelcup.model.task import Task
+from kernelcup.readers.catalog import default_collections, find_named, find_task
+from kernelcup.readers.documents import parse_value
+from kernelcup.readers.text import valid_unicode
+
+
+def choose_task(given: str | None, collections: Sequence[Path], hint: str | None) -> Task:
+    if given is not None:
+        return find_task(given, collections, hint)
+    if hint is None:
+        raise InputError("Give a task with --task, or begin the entry with `#!POPCORN leaderboard NAME`.")
+    # Only ever a name: an entry must not choose a path.
+    return find_named(hint, [*collections, *default_collections()])
+
+
+def make_options(
+    mode: str = Mode.LEADERBOARD, overrides: Sequence[str] = (), variables: Sequence[str] = (), **others: Any
+) -> Options:
+    values = {key: parse_value(value) for key, value in _pairs(overrides, "--set").items()}
+    if "seed" in values:
+        raise InputError("Every call gets a seed of its own. To repeat a run, use --seed.")
+    return Options(mode=Mode(mode), overrides=values, variables=_pairs(variables, "--env"), **others)
+
+
+def typed_command() -> str:
+    """As it was typed, less any seed."""
+    words = sys.argv[1:]
+    kept = [
+        w for w, before in zip(words, ["", *words], strict=False) if "--seed" not in (before, w.split("=")[0])
+    ]
+    program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
+    return valid_unicode(shlex.join(program + kept))
+
+
+def _pairs(words: Sequence[str], flag: str) -> dict[str, str]:
+    pairs = {}
+    for word in map(valid_unicode, words):
+        key, sign, value = word.partition("=")
+        if not key.strip() or not sign:
+            raise InputError(f"{flag} takes KEY=VALUE, not '{word}'.")
+        pairs[key.strip()] = value
+    return pairs

@@ -1,0 +1,73 @@
+"""The standings."""
+
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from kernelcup.cli import flags
+from kernelcup.cli.output import STANDARD_OUTPUT, Output, write
+from kernelcup.model.errors import suggestion
+from kernelcup.ranking import standings
+from kernelcup.report.boards import boards_as_csv, boards_as_markdown, show_boards
+from kernelcup.store import Store
+
+TABLE_ROWS = 25
+
+
+@click.command()
+@flags.task_filter
+@click.option("--all", "every_run", is_flag=True, help="Every ranked run, not only each author's best.")
+@click.option(
+    "--top", type=click.IntRange(1), metavar="N", help=f"Rows a board. In a table, {TABLE_ROWS} by default."
+)
+@click.option("--csv", "csv_path", type=flags.PATH, metavar="FILE|-", help="Write the boards as CSV.")
+@click.option(
+    "--markdown", "markdown_path", type=flags.PATH, metavar="FILE|-", help="Write them as Markdown."
+)
+@flags.store
+@flags.json
+def leaderboard(
+    task: str | None,
+    every_run: bool,
+    top: int | None,
+    csv_path: Path | None,
+    markdown_path: Path | None,
+    store_path: Path,
+    json_path: Path | None,
+) -> None:
+    """Show each board: one task version, on one model of device, by one timing method."""
+    output = Output(json_path, csv_path, markdown_path)
+    with Store(store_path) as store:
+        boards = standings(store, task, every_run)
+        if not boards:
+            output.terminal.line(nothing_found(store, "ranked runs", task))
+    if STANDARD_OUTPUT not in (json_path, csv_path, markdown_path):
+        show_boards(output.terminal, boards, top or TABLE_ROWS)
+    boards = [replace(board, rows=board.rows[:top]) for board in boards]
+    output.json({"boards": boards})
+    if csv_path:
+        write(csv_path, boards_as_csv(boards))
+    if markdown_path:
+        write(markdown_path, boards_as_markdown(boards))
+
+
+@click.command()
+@click.option(
+    "--html", "html_path", type=flags.PATH, required=True, metavar="FILE", help="The page to write."
+)
+@flags.task_filter
+@flags.store
+def report(html_path: Path, task: str | None, store_path: Path) -> None:
+    """Write the boards, their charts and their sources as one page that works offline."""
+    from kernelcup.report.page import render_page
+
+    output = Output(None, html_path)
+    with Store(store_path) as store:
+        write(html_path, render_page(store, task))
+    output.terminal.line(f"Wrote {html_path}.")
+
+
+def nothing_found(store: Store, what: str, task: str | None) -> str:
+    others = [name for name in store.task_names() if task and name.casefold() != task.casefold()]
+    return f"{store.path} has no {what}{f' of {task}' if task else ''}.{suggestion(task or '', others)}"

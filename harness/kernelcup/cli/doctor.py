@@ -1,0 +1,78 @@
+"""What this machine can do."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import click
+
+from kernelcup.cli import flags
+from kernelcup.cli.output import Output
+from kernelcup.model.errors import InputError
+from kernelcup.model.options import Options
+from kernelcup.model.run import Mode, Run, Verdict
+from kernelcup.readers.catalog import bundled_tasks, find_named
+from kernelcup.report import text
+from kernelcup.report.terminal import Grid, judging_progress
+from kernelcup.store import Store
+from kernelcup.supervisor.devices import Device, find_devices
+from kernelcup.supervisor.folders import cache_folder
+from kernelcup.supervisor.session import Session
+
+TRIAL_TASK = "rmsnorm_h2048"
+TIMERS = {
+    "cupti": "CUPTI, behind a gate",
+    "events": "gated events, since CUPTI is not in use",
+    "clock": "the judge's clock. Triton kernels are interpreted: checked, and not timed",
+}
+
+
+@click.command()
+@flags.device
+@flags.store
+@flags.json
+def doctor(device: str, store_path: Path, json_path: Path | None) -> None:
+    """Judge one small case, and show the devices, tools and protections that were found."""
+    output, devices = Output(json_path), find_devices(device)
+    task = find_named(TRIAL_TASK, [bundled_tasks()])
+    assert task.baseline is not None
+    with judging_progress() as show, Session(devices[0]) as session:
+        session.on_progress = show
+        trial = session.judge(task, task.baseline, Options(mode=Mode.BENCHMARK, case=1))
+    findings = {
+        "devices": "; ".join(map(_describe_device, devices)),
+        **trial.environment.versions,
+        "c++": shutil.which("c++") or "not found: extensions and Triton's launchers cannot be built",
+        "nvcc": shutil.which("nvcc") or "not on PATH: CUDA sources need it, or CUDA_HOME",
+        "timer": TIMERS.get(trial.environment.timing_method or "", "-"),
+        "sandbox": _describe_sandbox(trial),
+        "cache": str(cache_folder()),
+        "store": _describe_store(store_path),
+        "trial": f"{trial.verdict} in {trial.duration_s:.1f} s",
+    }
+    output.terminal.table(Grid(["check", "found"], findings.items()))
+    output.terminal.block(trial.message)
+    output.json({"findings": findings, "environment": trial.environment})
+    sys.exit(0 if trial.verdict is Verdict.ACCEPTED else 3)
+
+
+def _describe_device(device: Device) -> str:
+    if device.capability is None or device.memory_bytes is None:
+        return f"{device.name}, no GPU"
+    return (
+        f"{device.name} (sm_{device.capability[0]}{device.capability[1]}, {device.memory_bytes / 1e9:.0f} GB)"
+    )
+
+
+def _describe_sandbox(trial: Run) -> str:
+    if missing := trial.environment.missing_protections:
+        return f"cannot confine {', '.join(missing)}: that takes user namespaces, which this machine refuses"
+    return "files, network, signals and resources are confined"
+
+
+def _describe_store(path: Path) -> str:
+    try:
+        with Store(path) as store:
+            return f"{path}, {text.counted(len(store.history()), 'run')}"
+    except InputError as error:
+        return str(error)

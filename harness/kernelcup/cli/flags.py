@@ -1,0 +1,98 @@
+"""Flags that several commands share."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path)
+MAX_SEED = 10**16 - 1
+
+
+class Amount(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        # NaN is inside every range.
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail("it is not a number.", param, ctx)
+        return number
+
+
+class Words(click.types.StringParamType):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        # An argument can hold bytes that are no characters.
+        return str(value).encode(errors="replace").decode().strip()
+
+
+POSITIVE = Amount(0, 999_999, min_open=True)
+WORDS = Words()
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def mode(*choices: str) -> Callable[[Command], Command]:
+    kind = click.Choice(choices, case_sensitive=False)
+    return click.option("--mode", type=kind, default="leaderboard", help="By default, leaderboard.")
+
+
+collections = click.option(
+    "--tasks",
+    "collections",
+    type=PATH,
+    multiple=True,
+    envvar="KERNELCUP_TASKS",
+    metavar="FOLDER",
+    help="A folder of problems or a dataset, in which to look names up.",
+)
+task = _together(
+    click.option("--task", metavar="NAME|PATH", help="By default, the one that the entry names."), collections
+)
+task_filter = click.option("--task", type=WORDS, metavar="NAME", help="Only this task.")
+author = click.option("--author", type=WORDS, metavar="NAME", help="By default, git's user.")
+device = click.option(
+    "--device", default="auto", metavar="auto|cpu|cuda[:N]", help="By default, a GPU if any."
+)
+json = click.option("--json", "json_path", type=PATH, metavar="FILE|-", help="Write the result as JSON too.")
+store = click.option(
+    "--store",
+    "store_path",
+    type=PATH,
+    default="kernelcup.db",
+    envvar="KERNELCUP_STORE",
+    metavar="FILE",
+    help="Where runs are kept. By default, kernelcup.db.",
+)
+alterations = _together(
+    click.option(
+        "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change every case. Not ranked."
+    ),
+    click.option("--seed", type=click.IntRange(0, MAX_SEED), metavar="N", help="Replay a run. Not ranked."),
+    click.option("--case", type=int, metavar="N", help="Only the Nth benchmark. Not ranked."),
+    click.option("--env", "variables", multiple=True, metavar="KEY=VALUE", help="For the entry. Not ranked."),
+)
+judging = _together(
+    device,
+    click.option("--timeout", "timeout_s", type=POSITIVE, metavar="SECONDS", help="For running an entry."),
+    click.option(
+        "--build-timeout",
+        "build_timeout_s",
+        type=POSITIVE,
+        default=600,
+        metavar="SECONDS",
+        help="For building.",
+    ),
+    click.option(
+        "--memory-limit", "memory_limit_gb", type=POSITIVE, metavar="GB", help="Of the host's memory."
+    ),
+    click.option("--require-sandbox", is_flag=True, help="Refuse to judge unless every protection works."),
+)

@@ -1,0 +1,71 @@
+"""Gating a pull request."""
+
+import os
+import secrets
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kernelcup.cli import flags
+from kernelcup.cli.arguments import make_options
+from kernelcup.cli.output import Output, write
+from kernelcup.gate.checks import Check, Examiner
+from kernelcup.gate.review import exit_code, review
+from kernelcup.gate.snapshots import Repository
+from kernelcup.report.gate import annotations, checks_as_junit, checks_as_markdown, show_checks
+from kernelcup.report.terminal import Terminal, judging_progress
+from kernelcup.supervisor.devices import find_devices
+from kernelcup.supervisor.session import Session
+
+
+@click.command()
+@click.option("--base", required=True, metavar="GIT_REF", help="What the change would be merged into.")
+@click.option("--threshold", type=flags.Amount(0, 1e6), default=3, metavar="PERCENT", help="By default, 3.")
+@click.option("--allow-unverified", is_flag=True, help="Pass what this machine cannot verify.")
+@click.option("--summary", type=flags.PATH, metavar="FILE.md", help="Write a summary in Markdown.")
+@click.option("--junit", type=flags.PATH, metavar="FILE.xml", help="Write a JUnit report.")
+@flags.collections
+@flags.judging
+@flags.store
+@flags.json
+def gate(
+    base: str,
+    threshold: float,
+    allow_unverified: bool,
+    summary: Path | None,
+    junit: Path | None,
+    collections: tuple[Path, ...],
+    device: str,
+    store_path: Path,
+    json_path: Path | None,
+    **given: Any,
+) -> None:
+    """Fail if an entry that changed since the merge base is rejected, or is clearly slower than before."""
+    output, repository = Output(json_path, summary, junit), Repository(Path.cwd())
+    with judging_progress() as show, Session(find_devices(device)[0], [store_path]) as session:
+        session.on_progress = show
+        examiner = Examiner(session, make_options(**given), threshold / 100)
+        checks = list(review(repository, base, examiner, collections))
+    code = exit_code(checks, allow_unverified)
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        _show_on_github(output.terminal, checks, code)
+    else:
+        show_checks(output.terminal, checks, code)
+    if summary:
+        write(summary, checks_as_markdown(checks, code))
+    if junit:
+        write(junit, checks_as_junit(checks, allow_unverified))
+    output.json({"passed": code == 0, "checks": checks})
+    sys.exit(code)
+
+
+def _show_on_github(terminal: Terminal, checks: list[Check], code: int) -> None:
+    # An entry's words in the log would otherwise be obeyed as workflow commands.
+    token = secrets.token_hex(16)
+    terminal.line(f"::stop-commands::{token}")
+    show_checks(terminal, checks, code)
+    terminal.line(f"::{token}::")
+    for annotation in annotations(checks):
+        terminal.line(annotation)

@@ -1,0 +1,99 @@
+"""Judging one entry, and comparing two."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kernelcup.api import Judge, UnsavedRun
+from kernelcup.cli import flags
+from kernelcup.cli.arguments import choose_task, make_options, typed_command
+from kernelcup.cli.output import Output, write
+from kernelcup.model.run import Mode, Run
+from kernelcup.ranking import board_of
+from kernelcup.readers.entries import read_entry
+from kernelcup.report.comparisons import show_comparison
+from kernelcup.report.interchange import perfetto_trace
+from kernelcup.report.runs import show_run, show_standing
+from kernelcup.report.terminal import Terminal, judging_progress
+from kernelcup.store import Store
+
+
+def judge_one(
+    task: str | None,
+    collections: tuple[Path, ...],
+    sub: Path,
+    trace: Path | None,
+    device: str,
+    store_path: Path,
+    json_path: Path | None,
+    **given: Any,
+) -> None:
+    output, options = Output(json_path, trace), make_options(command=typed_command(), **given)
+    entry = read_entry(sub)
+    problem = choose_task(task, collections, entry.task_hint)
+    try:
+        with (
+            judging_progress() as show,
+            Judge(problem, device=device, store=store_path, on_progress=show) as judge,
+        ):
+            run = judge.run(entry, options)
+    except UnsavedRun as unsaved:
+        show_run(output.terminal, unsaved.run)
+        output.json(unsaved.run)
+        raise
+    show_run(output.terminal, run)
+    output.json(run)
+    if run.mode is Mode.LEADERBOARD:
+        with Store(store_path) as store:
+            show_standing(output.terminal, run, board_of(store, run))
+    elif run.mode is Mode.PROFILE:
+        _write_trace(output.terminal, run, trace)
+    sys.exit(run.verdict.exit_code)
+
+
+def _write_trace(terminal: Terminal, run: Run, path: Path | None) -> None:
+    if run.profile:
+        path = path or Path(re.sub(r"[^\w.]+", "-", f"{run.task}-{Path(run.name).stem}") + ".trace.json")
+        write(path, json.dumps(perfetto_trace(run.profile, run.environment.device)))
+        terminal.line(f"Wrote {path}, which Perfetto opens.")
+    elif not run.verdict.exit_code:
+        terminal.line("There is no profile: that takes a timed call, and on a GPU it takes CUPTI.", "yellow")
+
+
+@click.command()
+@flags.task
+@click.option(
+    "--sub", "subs", type=flags.PATH, multiple=True, help="Give it twice: the old entry, then the new."
+)
+@flags.alterations
+@flags.judging
+@flags.store
+@flags.json
+def compare(
+    task: str | None,
+    collections: tuple[Path, ...],
+    subs: tuple[Path, ...],
+    device: str,
+    store_path: Path,
+    json_path: Path | None,
+    **given: Any,
+) -> None:
+    """Time two entries in turns on one device, and give the new one's time over the old one's."""
+    if len(subs) != 2:
+        raise click.UsageError("Give --sub twice: the old entry, then the new.")
+    output, options = Output(json_path), make_options(command=typed_command(), **given)
+    old, new = map(read_entry, subs)
+    problem = choose_task(task, collections, new.task_hint or old.task_hint)
+    with (
+        judging_progress() as show,
+        Judge(problem, device=device, store=store_path, on_progress=show) as judge,
+    ):
+        comparison = judge.compare(old, new, options)
+    show_comparison(output.terminal, comparison)
+    output.json(comparison)
+    codes = {comparison.old.verdict.exit_code, comparison.new.verdict.exit_code}
+    sys.exit(min(codes - {0}, default=0))

@@ -1,0 +1,67 @@
+"""Where a command's results go."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from kernelcup.model.errors import InputError
+from kernelcup.report.terminal import Terminal
+
+STANDARD_OUTPUT = Path("-")
+SQLITE_HEADER = b"SQLite format 3\0"
+
+
+class Output:
+    """With `--json -`, standard output holds the JSON alone, and what people read goes to standard error."""
+
+    def __init__(self, json_path: Path | None, *other_paths: Path | None) -> None:
+        """Looks at every path now, so that a mistyped one does not come to light after an hour's work."""
+        self.json_path = json_path
+        self.terminal = Terminal(stderr=STANDARD_OUTPUT in (json_path, *other_paths))
+        for path in filter(None, (json_path, *other_paths)):
+            _check(path)
+
+    def json(self, value: object) -> None:
+        if self.json_path:
+            write(self.json_path, msgspec.json.format(msgspec.json.encode(value)).decode() + "\n")
+
+
+def write(path: Path, content: str) -> None:
+    with writing(path) as stream:
+        stream.write(content.encode())
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    _check(path)
+    try:
+        with (
+            contextlib.nullcontext(sys.stdout.buffer)
+            if path == STANDARD_OUTPUT
+            else path.open("wb") as stream
+        ):
+            yield stream
+            stream.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _check(path: Path) -> None:
+    if path == STANDARD_OUTPUT:
+        return
+    if path.is_dir():
+        raise InputError(f"{path} cannot be written: it is a folder.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_file():
+            with path.open("r+b") as stream:
+                if stream.read(len(SQLITE_HEADER)) == SQLITE_HEADER:
+                    raise InputError(f"{path} is a database, and was not overwritten.")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None

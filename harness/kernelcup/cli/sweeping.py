@@ -1,0 +1,130 @@
+"""Judging many entries."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from kernelcup.api import Judge, Source
+from kernelcup.cli import flags
+from kernelcup.cli.arguments import choose_task, make_options
+from kernelcup.cli.output import Output, writing
+from kernelcup.model.errors import InputError
+from kernelcup.model.run import Run
+from kernelcup.model.task import Task
+from kernelcup.ranking import standings
+from kernelcup.readers.batches import STANDARD_INPUT, read_batch
+from kernelcup.report.boards import show_boards
+from kernelcup.report.sweeps import show_tally, summary_of
+from kernelcup.report.terminal import progress_bar
+from kernelcup.store import Store
+from kernelcup.sweep.tally import Tally
+
+TOP_ROWS = 5
+
+scheduler = click.option(
+    "--scheduler", metavar="ADDRESS", help="Judge on a Dask cluster, not on this machine."
+)
+again = click.option("--again", is_flag=True, help="Judge even what the store already has a result for.")
+
+
+@click.command()
+@flags.task
+@click.argument(
+    "paths", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path)
+)
+@flags.mode("test", "benchmark", "leaderboard")
+@flags.author
+@scheduler
+@again
+@flags.judging
+@flags.store
+@flags.json
+def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ...], **given: Any) -> None:
+    """Judge files, folders of entries and JSON Lines of sources (- for standard input), on every GPU.
+
+    Results are saved as they finish, and the same command resumes an interrupted sweep.
+    """
+    if task is None:
+        raise click.UsageError("Give a task with --task.")
+    problem = choose_task(task, collections, None)
+    sources = [STANDARD_INPUT if str(path) == "-" else path for path in paths]
+    is_countable = all(path != STANDARD_INPUT and (path.is_file() or path.is_dir()) for path in sources)
+    total = sum(1 for _ in read_batch(sources)) if is_countable else None
+    if total == 0:
+        raise InputError(f"There are no entries in {', '.join(map(str, paths))}.")
+    _sweep(problem, sources, total, **given)
+
+
+@click.command()
+@flags.task
+@scheduler
+@again
+@flags.judging
+@flags.store
+@flags.json
+def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, **given: Any) -> None:
+    """Judge a task's stored entries by the task as it is now. Withdrawn ones are left out."""
+    if task is None:
+        raise click.UsageError("Give a task with --task.")
+    problem = choose_task(task, collections, None)
+    with Store(store_path) as store:
+        runs = store.history(problem.name)
+        withdrawn = {(run.author, run.digest) for run in runs if store.withdrawal(run.id)}
+        latest = {(run.author, run.digest): run.id for run in reversed(runs)}
+        ids = [run_id for key, run_id in latest.items() if key not in withdrawn]
+        if not ids:
+            raise InputError(f"{store_path} has no entries for {problem.name}.")
+        entries = (replace(run.entry, author=run.author) for run in map(store.load, ids) if run.entry.files)
+        _sweep(problem, entries, len(ids), store_path=store_path, **given)
+
+
+def _sweep(
+    task: Task,
+    sources: Iterable[Source],
+    total: int | None,
+    *,
+    scheduler: str | None,
+    again: bool,
+    device: str,
+    store_path: Path,
+    json_path: Path | None,
+    **given: Any,
+) -> None:
+    output, options, tally, started = Output(json_path), make_options(**given), Tally(), time.monotonic()
+    with (
+        _json_stream(json_path, tally) as emit,
+        progress_bar("Starting", estimate=True) as show,
+        Judge(task, device=device, store=store_path) as judge,
+        contextlib.closing(judge.sweep(sources, options, scheduler=scheduler, again=again)) as runs,
+    ):
+        for run in runs:
+            tally.add(run)
+            emit(run)
+            show(f"{run.name}: {run.verdict}", tally.verdicts.total(), total)
+    show_tally(output.terminal, tally, time.monotonic() - started)
+    with Store(store_path) as store:
+        if boards := [board for board in standings(store, task.name) if board.task_version == task.version]:
+            output.terminal.line()
+            show_boards(output.terminal, boards, TOP_ROWS)
+
+
+@contextlib.contextmanager
+def _json_stream(path: Path | None, tally: Tally) -> Iterator[Callable[[Run], object]]:
+    """Written run by run, so that none stays in memory. It is whole JSON after an interruption too."""
+    if path is None:
+        yield lambda run: None
+        return
+    with writing(path) as stream:
+        stream.write(b'{"results": [')
+        try:
+            yield lambda run: stream.write(
+                (b",\n" if tally.verdicts.total() > 1 else b"\n") + msgspec.json.encode(run)
+            )
+        finally:
+            stream.write(b'\n], "summary": ' + msgspec.json.encode(summary_of(tally)) + b"}\n")

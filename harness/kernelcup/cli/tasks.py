@@ -1,0 +1,99 @@
+"""Listing, writing and checking tasks."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kernelcup.cli import flags
+from kernelcup.cli.output import Output, write
+from kernelcup.model.errors import InputError
+from kernelcup.model.run import Verdict
+from kernelcup.protocol.jobs import Finished
+from kernelcup.readers.catalog import Listing, default_collections, find_task, list_tasks
+from kernelcup.report import text
+from kernelcup.report.terminal import Grid, judging_progress
+from kernelcup.supervisor.devices import find_devices
+from kernelcup.supervisor.session import Session
+
+SCAFFOLD = Path(__file__).parent / "scaffold"
+SUMMARY_CHARACTERS = 90
+
+
+@click.command()
+@click.argument("folders", metavar="[FOLDER]...", nargs=-1, type=flags.PATH)
+@flags.collections
+@flags.json
+def tasks(folders: tuple[Path, ...], collections: tuple[Path, ...], json_path: Path | None) -> None:
+    """List the bundled tasks and those in ./tasks, or those in a folder of problems or a dataset."""
+    output = Output(json_path)
+    listings: dict[str, Listing] = {}
+    for folder in folders or [*collections, *default_collections()]:
+        # An earlier folder hides a later one's task of the same name, as it does for --task.
+        hidden = {listing.name for listing in listings.values()}
+        listings |= {str(found.path): found for found in list_tasks(folder) if found.name not in hidden}
+    described = [_describe(listing) for listing in listings.values()]
+    rows = [
+        [task["name"], str(task["tests"]), str(task["benchmarks"]), task["summary"]] for task in described
+    ]
+    output.terminal.table(Grid(["task", ">tests", ">benchmarks", ""], rows))
+    output.json({"tasks": described})
+
+
+def _describe(listing: Listing) -> dict[str, Any]:
+    known = {"name": listing.name, "path": str(listing.path), "version": None, "tests": 0, "benchmarks": 0}
+    try:
+        task = listing.read()
+    except InputError as error:
+        return known | {"summary": f"Cannot be read: {error}"}
+    first_line = task.unsupported or task.description.strip().partition("\n")[0]
+    counts = {"tests": len(task.tests), "benchmarks": len(task.benchmarks)}
+    return known | counts | {"version": task.version, "summary": first_line[:SUMMARY_CHARACTERS]}
+
+
+@click.command()
+@click.argument("name")
+def new(name: str) -> None:
+    """Write tasks/NAME, a small working task, and reference/NAME, with its baseline and a starter."""
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise InputError(f"'{name}' cannot name a task. Use up to 64 letters, digits, '_', '-' and '.'.")
+    targets = {path: Path(path.parent.name, name, path.stem) for path in sorted(SCAFFOLD.glob("*/*.in"))}
+    for folder in (target.parent for target in targets.values() if target.parent.exists()):
+        raise InputError(f"{folder} exists already, and was left as it is.")
+    terminal = Output(None).terminal
+    for template, target in targets.items():
+        write(target, template.read_text().replace("$name", name))
+        terminal.line(f"Wrote {target}")
+    terminal.line(
+        f"Edit them, prove the task with `check-task {name}`, then judge reference/{name}/baseline.py."
+    )
+
+
+@click.command("check-task")
+@click.argument("name", metavar="NAME|PATH")
+@flags.collections
+@flags.device
+@flags.json
+def check_task(name: str, collections: tuple[Path, ...], device: str, json_path: Path | None) -> None:
+    """Prove that a task's inputs follow the seed, and that its checker tells right answers from lazy ones."""
+    output, task = Output(json_path), find_task(name, collections)
+    with judging_progress() as show, Session(find_devices(device)[0]) as session:
+        session.on_progress = show
+        answer = session.audit(task)
+    if isinstance(answer, Finished):
+        output.terminal.line(f"{task.name}: {answer.verdict}", "bold red")
+        output.terminal.block(answer.message)
+        output.json({"task": task.name, "sound": False, "message": answer.message, "findings": []})
+        sys.exit(1 if answer.verdict is Verdict.TASK_ERROR else answer.verdict.exit_code)
+    flaws = [finding for finding in answer.findings if not finding.passed]
+    for check in dict.fromkeys(finding.check for finding in answer.findings):
+        failures = [str(flaw) for flaw in flaws if flaw.check == check]
+        output.terminal.line(f"{'FAILED' if failures else 'ok':<6}  {check}", "red" if failures else "")
+        output.terminal.block("\n".join(failures))
+    cases = text.counted(len({str(finding.params) for finding in answer.findings}), "case")
+    verdict = f"{task.name} is {'not ' if flaws else ''}sound, on {cases} and {session.device.name}."
+    output.terminal.line(verdict, "bold red" if flaws else "bold green")
+    output.json({"task": task.name, "sound": not flaws, "message": verdict, "findings": answer.findings})
+    sys.exit(1 if flaws else 0)

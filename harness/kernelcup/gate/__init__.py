@@ -1,0 +1,1 @@
+"""Judges what a change to a git repository did to its entries."""

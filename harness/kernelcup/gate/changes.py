@@ -1,0 +1,67 @@
+"""Which entries differ between two snapshots, and what each was before."""
+
+import difflib
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelcup.gate.snapshots import ENTRY_ROOTS
+from kernelcup.model.entry import Entry
+from kernelcup.readers.batches import Unreadable, attempt
+from kernelcup.readers.entries import ENTRY_SUFFIXES, is_ignored, read_entry
+
+# The share of lines that a renamed entry keeps, as git has it.
+RENAME_SIMILARITY = 0.5
+
+Entries = dict[str, Entry | Unreadable]
+
+
+class Change(NamedTuple):
+    path: str
+    new: Entry | Unreadable | None
+    """None if it was deleted."""
+    old: Entry | None = None
+    old_path: str | None = None
+
+
+def task_folders(snapshot: Path, *roots: str) -> set[str]:
+    return {folder.name for root in roots for folder in _children(snapshot / root) if folder.is_dir()}
+
+
+def entries_of(snapshot: Path, task: str) -> Entries:
+    entries: Entries = {}
+    for path in (path for root in ENTRY_ROOTS for path in _children(snapshot / root / task)):
+        if any(file.suffix in ENTRY_SUFFIXES for file in [path, *path.rglob("*")]):
+            item = attempt(path.name, partial(read_entry, path))
+            if isinstance(item, Unreadable):
+                item = item._replace(message=item.message.replace(f"{snapshot}/", ""))
+            entries[path.relative_to(snapshot).as_posix()] = item
+    return entries
+
+
+def changes_between(before: Entries, after: Entries, unchanged_too: bool) -> list[Change]:
+    gone = {path: old for path, old in before.items() if path not in after and isinstance(old, Entry)}
+    changes = []
+    for path, new in after.items():
+        old_path = path if path in before else _renamed_from(new, gone)
+        old = before.get(old_path or "")
+        gone.pop(old_path or "", None)
+        if unchanged_too or new != old:
+            changes.append(Change(path, new, old if isinstance(old, Entry) else None, old_path))
+    return changes + [Change(path, None) for path in gone]
+
+
+def _renamed_from(new: Entry | Unreadable, gone: dict[str, Entry]) -> str | None:
+    if not gone or isinstance(new, Unreadable):
+        return None
+    similarity, path = max((_similarity(old, new), path) for path, old in gone.items())
+    return path if similarity >= RENAME_SIMILARITY else None
+
+
+def _similarity(*entries: Entry) -> float:
+    old, new = ("\n".join(entry.files.values()).splitlines() for entry in entries)
+    return difflib.SequenceMatcher(None, old, new).quick_ratio()
+
+
+def _children(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if not is_ignored(path.name)] if folder.is_dir() else []

@@ -1,0 +1,76 @@
+"""Copies of a repository's tasks and entries: at a commit, and as they are in the working tree."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from kernelcup.model.errors import InputError
+
+TASKS = "tasks"
+ENTRY_ROOTS = ("submissions", "reference")
+ROOTS = (TASKS, *ENTRY_ROOTS)
+
+
+class Repository:
+    def __init__(self, within: Path) -> None:
+        self.root = within
+        self.root = Path(self._git("rev-parse", "--show-toplevel").removesuffix("\n"))
+
+    def base_and_fork(self, base: str) -> tuple[str, str]:
+        """The base's commit, and the last one that HEAD shares with it."""
+        is_shallow = self._git("rev-parse", "--is-shallow-repository").strip() == "true"
+        try:
+            tip = self._git("rev-parse", "--verify", "--end-of-options", f"{base}^{{commit}}").strip()
+            return tip, self._git("merge-base", tip, "HEAD").strip()
+        except InputError:
+            if is_shallow:
+                raise InputError(
+                    f"This clone is shallow, and lacks the commit where HEAD left '{base}'. Run `git fetch "
+                    "--unshallow` and fetch the base, or give actions/checkout `fetch-depth: 0`."
+                ) from None
+            raise InputError(
+                f"'{base}' is not a commit that shares history with HEAD. Was it fetched?"
+            ) from None
+
+    def copy_commit(self, commit: str, folder: Path) -> Path:
+        folder.mkdir()
+        # An index of its own leaves the user's as it is.
+        index = {"GIT_INDEX_FILE": str(folder.with_suffix(".index"))}
+        self._git("read-tree", commit, variables=index)
+        names = self._git("ls-files", "-z", "--", *ROOTS, variables=index)
+        self._git("checkout-index", f"--prefix={folder}/", "-z", "--stdin", stdin=names, variables=index)
+        return folder
+
+    def copy_working_tree(self, folder: Path) -> Path:
+        """Uncommitted work too, less what git ignores."""
+        folder.mkdir()
+        names = self._git("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *ROOTS)
+        for name in set(filter(None, names.split("\0"))):
+            source = self.root / name
+            if source.is_symlink() or source.is_file():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, folder / name, follow_symlinks=False)
+        return folder
+
+    def _git(self, *arguments: str, stdin: str = "", variables: dict[str, str] | None = None) -> str:
+        try:
+            result = subprocess.run(
+                ["git", "-C", self.root, *arguments],
+                input=os.fsencode(stdin),
+                capture_output=True,
+                env=os.environ | (variables or {}),
+                check=False,
+            )
+        except FileNotFoundError:
+            raise InputError("The gate needs git, which was not found.") from None
+        if result.returncode:
+            raise InputError(f"git {arguments[0]} failed: {result.stderr.decode(errors='replace').strip()}")
+        return os.fsdecode(result.stdout)
+
+
+def escaping_links(snapshot: Path) -> list[Path]:
+    """A change could use one to have any file on the machine read, and quoted in an error."""
+    paths = (Path(parent, name) for parent, folders, files in os.walk(snapshot) for name in folders + files)
+    links = (path for path in paths if path.is_symlink())
+    return sorted(link for link in links if not Path(os.path.realpath(link)).is_relative_to(snapshot))

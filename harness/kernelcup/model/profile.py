@@ -1,0 +1,48 @@
+"""What one call launched."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Nanoseconds = Annotated[int, Meta(ge=0, lt=(1 << 63) - 1)]
+
+
+class Activity(Struct, frozen=True):
+    """A kernel, copy or fill on the GPU. Without a GPU, one of torch's operators."""
+
+    name: str
+    start_ns: Nanoseconds
+    end_ns: Nanoseconds
+    stream: int
+
+
+class Kernel(Struct):
+    """The activities of one name."""
+
+    name: str
+    count: int = 0
+    time_us: float = 0.0
+    gap_us: float = 0.0
+    """How long the device stood idle just before them."""
+
+
+class Profile(Struct, frozen=True):
+    kernels: list[Kernel]
+    activities: list[Activity]
+    """In order, with times that count from the first one's start."""
+
+
+def make_profile(trace: Sequence[Activity]) -> Profile:
+    ordered = sorted(trace, key=lambda activity: activity.start_ns)
+    origin_ns = ordered[0].start_ns
+    activities = [Activity(a.name, a.start_ns - origin_ns, a.end_ns - origin_ns, a.stream) for a in ordered]
+    kernels: dict[str, Kernel] = {}
+    busy_until_ns = 0
+    for activity in activities:
+        kernel = kernels.setdefault(activity.name, Kernel(activity.name))
+        kernel.count += 1
+        kernel.time_us += (activity.end_ns - activity.start_ns) / 1000
+        kernel.gap_us += max(0, activity.start_ns - busy_until_ns) / 1000
+        busy_until_ns = max(busy_until_ns, activity.end_ns)
+    return Profile(list(kernels.values()), activities)

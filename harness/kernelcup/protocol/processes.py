@@ -1,0 +1,32 @@
+"""Between the runner, the fork server, and the guard of each process that it forks."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Limit = Literal["memory", "processes", "output"]
+
+
+class Ready(Struct, frozen=True):
+    versions: dict[str, str]
+    missing_protections: tuple[str, ...]
+
+
+class Spawn(Struct, frozen=True, kw_only=True):
+    """Comes with two sockets: the new process's own, and its guard's lifeline."""
+
+    role: Literal["judge", "worker"]
+    memory_limit_bytes: int
+    sees_gpu: bool = True
+    home: str | None = None
+    """A writable folder that outlives the process."""
+    readable: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()
+    variables: dict[str, str] = {}
+
+
+class Ended(Struct, frozen=True, kw_only=True):
+    returncode: int | None = None
+    """Negative for a signal. None if the guard ended it."""
+    exceeded: Limit | None = None
+    output: str = ""

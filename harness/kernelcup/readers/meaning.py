@@ -1,0 +1,46 @@
+"""A task's version: a digest of what it means, which comments and layout leave alone."""
+
+import ast
+import warnings
+
+from kernelcup.model.entry import Files, digest_of
+
+VERSION_CHARACTERS = 12
+
+
+def version_of(files: Files, *settings: object) -> str:
+    code = {name: _meaning(name, text) for name, text in files.items()}
+    return digest_of([code, settings])[:VERSION_CHARACTERS]
+
+
+def parse_python(text: str) -> ast.Module | None:
+    """Parses, and runs nothing. A syntax error is left for the process that imports the file to report."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _meaning(name: str, text: str) -> object:
+    tree = parse_python(text) if name.endswith(".py") else None
+    return _canonical(tree) if tree else text
+
+
+def _canonical(node: object) -> object:
+    """Unlike `ast.dump`, the same in every version of Python, which keep adding empty fields."""
+    if isinstance(node, list):
+        return [_canonical(item) for item in node if not _is_docstring(item)]
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.AST):
+        fields = {name: _canonical(value) for name, value in ast.iter_fields(node)}
+        return [
+            type(node).__name__,
+            {name: value for name, value in fields.items() if value not in (None, [])},
+        ]
+    return node
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -1,0 +1,70 @@
+"""Text files, however they were saved."""
+
+import codecs
+import re
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from kernelcup.model.entry import Files
+from kernelcup.model.errors import InputError
+
+MAX_SOURCE_BYTES = 4 << 20
+MAX_SOURCE_FILES = 200
+
+_DECLARED_ENCODING = re.compile(r"\A((?:#.*\n|\n)?[ \t]*#.*?coding[:=][ \t]*)([-\w.]+)")
+
+
+def read_text(path: Path, limit_bytes: int = MAX_SOURCE_BYTES) -> str:
+    try:
+        if stat.S_ISDIR(path.stat().st_mode):
+            raise InputError(f"{path} is a folder, not a file.")
+        with path.open("rb") as stream:
+            content = stream.read(limit_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    if len(content) > limit_bytes:
+        raise InputError(f"{path} is over the limit of {limit_bytes // 1024:,} KiB.")
+    return clean_text(decode(content), str(path))
+
+
+def read_files(paths: Mapping[str, Path], whole: Path) -> Files:
+    if len(paths) > MAX_SOURCE_FILES:
+        raise InputError(f"{whole} has over {MAX_SOURCE_FILES} source files, which is the limit.")
+    files = {}
+    for name, path in paths.items():
+        files[name] = read_text(path)
+        check_size(files, str(whole))
+    return files
+
+
+def check_size(files: Files, whole: str) -> None:
+    if len(files) > MAX_SOURCE_FILES or sum(map(len, files.values())) > MAX_SOURCE_BYTES:
+        raise InputError(
+            f"{whole} is over the limit of {MAX_SOURCE_FILES} files or {MAX_SOURCE_BYTES >> 20} MiB."
+        )
+
+
+def decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    declared = _DECLARED_ENCODING.match(content[:500].decode("latin-1"))
+    try:
+        return content.decode(declared[2] if declared else "utf-8")
+    except (UnicodeError, LookupError):
+        # What Windows editors call ANSI.
+        return content.decode("cp1252", errors="replace")
+
+
+def clean_text(text: str, origin: str) -> str:
+    """With no byte order mark, Unix line ends, and nothing that UTF-8 cannot hold."""
+    # DOS ends a file with Ctrl-Z, and some transfers pad it with zeros.
+    text = text.lstrip("\ufeff").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise InputError(f"{origin} is not a text file.")
+    return valid_unicode(_DECLARED_ENCODING.sub(r"\1utf-8", text))
+
+
+def valid_unicode(text: str) -> str:
+    """File names and arguments can hold bytes that are no characters."""
+    return text.encode(errors="replace").decode()

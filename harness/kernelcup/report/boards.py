@@ -1,0 +1,82 @@
+"""Boards and histories, as tables, Markdown and CSV."""
+
+import csv
+import io
+from collections.abc import Sequence
+
+from msgspec.structs import astuple
+
+from kernelcup.ranking import Board, Row
+from kernelcup.report import text
+from kernelcup.report.terminal import Grid, Terminal
+from kernelcup.store import Summary
+
+
+def board_title(board: Board) -> str:
+    version = board.task_version[: text.SHORT_ID]
+    return f"{board.task} on {board.device} (version {version}, timed by {board.timing_method})"
+
+
+def board_grid(rows: Sequence[Row]) -> Grid:
+    headers = [">rank", "author", "entry", ">score", ">", ">gap", ">speedup", ">of light", "run"]
+    cells = [
+        [
+            str(row.rank),
+            row.author,
+            row.name,
+            text.duration(row.score_us),
+            text.error(row.uncertainty_us, row.score_us),
+            f"+{row.gap:.1%}" if row.gap else "-",
+            text.times(row.speedup),
+            text.share(row.speed_of_light),
+            row.id[: text.SHORT_ID],
+        ]
+        for row in rows
+    ]
+    return Grid(headers, cells)
+
+
+def show_boards(terminal: Terminal, boards: Sequence[Board], top: int) -> None:
+    for number, board in enumerate(boards):
+        if number:
+            terminal.line()
+        terminal.line(board_title(board), "bold")
+        terminal.table(board_grid(board.rows[:top]))
+        if len(board.rows) > top:
+            terminal.line(f"and {len(board.rows) - top:,} more (see --top)", "dim")
+
+
+def boards_as_markdown(boards: Sequence[Board]) -> str:
+    return "\n".join(
+        f"### {text.markdown(board_title(b))}\n\n{board_grid(b.rows).markdown()}\n" for b in boards
+    )
+
+
+def boards_as_csv(boards: Sequence[Board]) -> str:
+    stream = io.StringIO()
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow([*Board.__struct_fields__[:-1], *Row.__struct_fields__])
+    for board in boards:
+        for row in board.rows:
+            values = [*astuple(board)[:-1], *astuple(row)]
+            writer.writerow(
+                [text.spreadsheet(value) if isinstance(value, str) else value for value in values]
+            )
+    return stream.getvalue()
+
+
+def history_grid(runs: Sequence[Summary], withdrawn: set[str]) -> Grid:
+    rows = [
+        [
+            run.id[: text.SHORT_ID],
+            text.date(run.created),
+            run.task,
+            run.author,
+            run.name,
+            run.verdict,
+            text.duration(run.score_us),
+            "withdrawn" if run.id in withdrawn else "ranked" if run.ranked else "",
+        ]
+        for run in runs
+    ]
+    return Grid(["run", "date (UTC)", "task", "author", "entry", "verdict", ">score", ""], rows)

@@ -1,0 +1,94 @@
+"""Where the marks of the page's charts go. The template draws them."""
+
+import math
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from kernelcup.model.run import Run
+from kernelcup.ranking import Row
+from kernelcup.report import text
+from kernelcup.report.runs import case_columns
+
+MOST_TICKS = 7
+
+
+class Mark(NamedTuple):
+    x: float
+    y: float
+    """Both in percent of the plot."""
+    label: str
+    series: int = 0
+
+
+class LogAxis:
+    """Times on a board differ by factors."""
+
+    def __init__(self, times_us: Sequence[float]) -> None:
+        self._low, self._high = math.log10(min(times_us)) - 0.2, math.log10(max(times_us)) + 0.2
+
+    def place(self, time_us: float) -> float:
+        return round(100 * (math.log10(time_us) - self._low) / (self._high - self._low), 2)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        decades = range(math.floor(self._low), math.ceil(self._high) + 1)
+        for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
+            values = [step * 10.0**decade for decade in decades for step in steps]
+            values = [value for value in values if 0 <= self.place(value) <= 100]
+            if len(values) <= MOST_TICKS:
+                break
+        return [(self.place(value), f"{value:,.10g} µs") for value in values]
+
+
+class CaseChart(NamedTuple):
+    cases: list[tuple[str, list[Mark]]]
+    ticks: list[tuple[float, str]]
+
+
+class RecordChart(NamedTuple):
+    marks: list[Mark]
+    steps: str
+    ticks: list[tuple[float, str]]
+    first: str
+    last: str
+
+
+def case_chart(runs: Sequence[Run]) -> CaseChart | None:
+    times_us = [case.time_us for run in runs for case in run.benchmarks if case.time_us]
+    if not times_us:
+        return None
+    axis = LogAxis(times_us)
+    headers, values = case_columns([case.params for case in runs[0].benchmarks])
+    cases = []
+    for number, row in enumerate(values):
+        label = " ".join(
+            f"{key[1:]}={value}" if key[0] == ">" else value for key, value in zip(headers, row, strict=True)
+        )
+        marks = [
+            Mark(axis.place(case.time_us), 50, f"{run.author}: {text.duration(case.time_us)}", series)
+            for series, run in enumerate(runs)
+            for case in run.benchmarks[number : number + 1]
+            if case.time_us
+        ]
+        cases.append((label, marks))
+    return CaseChart(cases, axis.ticks)
+
+
+def record_chart(records: Sequence[Row], until: str) -> RecordChart:
+    def seconds(created: str) -> float:
+        return datetime.fromisoformat(created).timestamp()
+
+    axis, start = LogAxis([row.score_us for row in records]), seconds(records[0].created)
+    span_s = max(seconds(until) - start, 1.0)
+    marks = [
+        Mark(
+            round(2 + 94 * (seconds(row.created) - start) / span_s, 2),
+            100 - axis.place(row.score_us),
+            f"{row.author}, {row.name}: {text.duration(row.score_us)} on {text.date(row.created)}",
+        )
+        for row in records
+    ]
+    steps = f"M{marks[0].x} {marks[0].y} " + " ".join(f"H{mark.x} V{mark.y}" for mark in marks[1:]) + " H100"
+    ticks = [(100 - place, label) for place, label in axis.ticks]
+    return RecordChart(marks, steps, ticks, text.date(records[0].created), text.date(until))

@@ -1,0 +1,85 @@
+"""The gate's findings: for the terminal, a pull request's summary, test reporters and GitHub."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from xml.etree import ElementTree
+
+from kernelcup.gate.checks import Check
+from kernelcup.report import text
+from kernelcup.report.terminal import Grid, Terminal
+
+STYLES = {"passed": "green", "failed": "bold red", "unverified": "yellow", "deleted": "dim"}
+HEADLINES = {0: "The gate passed", 1: "The gate failed", 3: "The gate could not verify everything"}
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)|^([\w./-]+)[:(](\d+)', re.M)
+
+
+def headline(checks: Sequence[Check], exit_code: int) -> str:
+    counts = Counter(check.status for check in checks)
+    found = ", ".join(f"{count} {status}" for status, count in counts.items()) or "no entry or task changed"
+    return f"{HEADLINES[exit_code]}: {found}.{' See --allow-unverified.' if exit_code == 3 else ''}"
+
+
+def show_checks(terminal: Terminal, checks: Sequence[Check], exit_code: int) -> None:
+    for check in checks:
+        terminal.line(f"{check.status:<10}  {check.path}: {check.summary}", STYLES[check.status])
+        terminal.block(check.details)
+    terminal.line(headline(checks, exit_code), "bold red" if exit_code else "bold green")
+
+
+def checks_as_markdown(checks: Sequence[Check], exit_code: int) -> str:
+    parts = [f"### {headline(checks, exit_code)}"]
+    if checks:
+        rows = [
+            [c.path, c.status, c.summary, text.duration(c.run.score_us if c.run else None)] for c in checks
+        ]
+        parts.append(Grid(["path", "status", "finding", ">score"], rows).markdown())
+    for check in (check for check in checks if check.details):
+        parts += [f"#### {text.markdown(check.path)}", text.markdown_block(check.details)]
+    return "\n\n".join(parts) + "\n"
+
+
+def checks_as_junit(checks: Sequence[Check], allow_unverified: bool) -> str:
+    tags = {
+        "failed": "failure",
+        "unverified": "skipped" if allow_unverified else "error",
+        "deleted": "skipped",
+    }
+    counts = Counter(tags.get(check.status) for check in checks)
+    totals = {"failures": counts["failure"], "errors": counts["error"], "skipped": counts["skipped"]}
+    attributes = {name: str(count) for name, count in ({"tests": len(checks)} | totals).items()}
+    suites = ElementTree.Element("testsuites", attributes)
+    suite = ElementTree.SubElement(suites, "testsuite", attributes, name="kernelcup")
+    for check in checks:
+        folder, _, name = text.one_line(check.path).rpartition("/")
+        seconds = f"{check.run.duration_s if check.run else 0:.3f}"
+        case = ElementTree.SubElement(suite, "testcase", classname=folder, name=name, time=seconds)
+        if tag := tags.get(check.status):
+            ElementTree.SubElement(case, tag, message=text.one_line(check.summary)).text = text.printable(
+                check.details
+            )
+    ElementTree.indent(suites)
+    return ElementTree.tostring(suites, encoding="unicode", xml_declaration=False) + "\n"
+
+
+def annotations(checks: Sequence[Check]) -> Iterator[str]:
+    for check in checks:
+        if level := {"failed": "error", "unverified": "warning"}.get(check.status):
+            properties = {**_location(check), "title": check.summary}
+            listed = ",".join(f"{name}={_escaped(value, ':,')}" for name, value in properties.items())
+            yield f"::{level} {listed}::{_escaped(check.details or check.summary)}"
+
+
+def _location(check: Check) -> dict[str, str]:
+    files = check.run.entry.files if check.run else {}
+    frames = [(found[1] or found[3], found[2] or found[4]) for found in _FRAME.finditer(check.details)]
+    for name, line in reversed(frames):
+        if name in files:
+            is_lone_file = check.path.endswith(f"/{name}")
+            return {"file": check.path if is_lone_file else f"{check.path}/{name}", "line": line}
+    return {"file": check.path}
+
+
+def _escaped(value: str, more: str = "") -> str:
+    return re.sub(f"[%\n{more}]", lambda found: f"%{ord(found[0]):02X}", text.printable(value))

@@ -1,0 +1,137 @@
+"""One run, in the terminal."""
+
+from collections.abc import Sequence
+
+from kernelcup.model.profile import Profile
+from kernelcup.model.run import CaseResult, Run, Verdict, Withdrawal
+from kernelcup.model.task import Params, describe_params
+from kernelcup.ranking import Board
+from kernelcup.report import text
+from kernelcup.report.terminal import Grid, Terminal, verdict_style
+
+SHOWN_OUTPUT_LINES = 20
+KERNEL_NAME_CHARACTERS = 60
+
+
+def show_run(terminal: Terminal, run: Run) -> None:
+    terminal.line(f"{run.name} on {run.task}, {run.environment.device}", "bold")
+    if passed := [case for case in run.tests if case.verdict is Verdict.ACCEPTED]:
+        terminal.line(f"Passed {text.counted(len(passed), 'test')}{_tolerance_used(passed)}.")
+    if timed := [case for case in run.benchmarks if case.time_us]:
+        terminal.line()
+        terminal.table(_case_grid(timed))
+        if any(case.stopped == "budget" for case in timed):
+            terminal.line(
+                "* Sampling stopped at its budget, before the time was as precise as wanted.", "dim"
+            )
+    elif checked := [case for case in run.benchmarks if case.verdict is Verdict.ACCEPTED]:
+        terminal.line(f"Passed {text.counted(len(checked), 'benchmark')}, untimed{_tolerance_used(checked)}.")
+    if run.profile:
+        terminal.line()
+        terminal.table(_profile_grid(run.profile))
+    if printed := run.output.splitlines():
+        terminal.line()
+        terminal.line("It printed" + (", at the end:" if len(printed) > SHOWN_OUTPUT_LINES else ":"), "dim")
+        terminal.block("\n".join(printed[-SHOWN_OUTPUT_LINES:]), "dim")
+    terminal.line()
+    show_verdict(terminal, run)
+
+
+def show_record(terminal: Terminal, run: Run, withdrawal: Withdrawal | None) -> None:
+    show_run(terminal, run)
+    if withdrawal:
+        terminal.line(f"Withdrawn on {text.date(withdrawal.created)}: {withdrawal.reason}", "bold red")
+    terminal.line()
+    terminal.line(f"Run {run.id} by {run.author}, {text.date(run.created)} UTC, seed {run.seed}", "dim")
+    versions = {"task version": run.task_version, **run.environment.versions}
+    terminal.line(", ".join(f"{name} {version}" for name, version in versions.items()), "dim")
+    for name, source in run.entry.files.items():
+        terminal.line()
+        terminal.line(name, "bold")
+        terminal.block(source)
+
+
+def show_verdict(terminal: Terminal, run: Run) -> None:
+    terminal.line(f"{run.verdict}{_score(run)}", verdict_style(run.verdict))
+    terminal.block(run.message)
+    for note in run.notes:
+        first, _, rest = note.partition("\n")
+        terminal.line(f"Note: {first}", "yellow")
+        terminal.block(rest, "yellow")
+
+
+def show_standing(terminal: Terminal, run: Run, board: Board | None) -> None:
+    saved = f"Saved as {run.id[: text.SHORT_ID]}."
+    own = next((row for row in board.rows if row.author == run.author), None) if board else None
+    if not run.ranked or board is None or own is None:
+        terminal.line(
+            f"{saved} Not ranked{': the seed, cases or variables were set' if run.altered else ''}."
+        )
+        return
+    place = f"rank {own.rank} of {len(board.rows)}" + (
+        f", {own.gap:.1%} behind the leader" if own.gap else ""
+    )
+    best = "" if own.id == run.id else f" with an earlier run of {text.duration(own.score_us)}"
+    terminal.line(f"{saved} {run.author} holds {place}{best}.")
+
+
+def case_columns(cases: Sequence[Params]) -> tuple[list[str], list[list[str]]]:
+    """A column for each parameter that tells the cases apart."""
+    keys = list(dict.fromkeys(key for params in cases for key in params if key != "workload"))
+    varying = [key for key in keys if any(params.get(key) != cases[0].get(key) for params in cases)]
+    if not varying:
+        return ["case"], [[describe_params(params)] for params in cases]
+    return [f">{key}" for key in varying], [
+        [str(params.get(key, "-")) for key in varying] for params in cases
+    ]
+
+
+def _case_grid(cases: Sequence[CaseResult]) -> Grid:
+    headers, labels = case_columns([case.params for case in cases])
+    rows = []
+    for label, case in zip(labels, cases, strict=True):
+        assert case.time_us
+        low_us, high_us = case.interval_us or (case.time_us, case.time_us)
+        rows.append(
+            [
+                *label,
+                text.duration(case.time_us),
+                text.error((high_us - low_us) / 2, case.time_us),
+                text.duration(case.end_to_end_us),
+                text.times(case.baseline_us and case.baseline_us / case.time_us),
+                text.share(case.floor_us and case.floor_us / case.time_us),
+                f"{len(case.samples_us)}{'*' if case.stopped == 'budget' else ' '}",
+            ]
+        )
+    return Grid([*headers, ">time", ">", ">end to end", ">speedup", ">of light", ">samples"], rows)
+
+
+def _profile_grid(profile: Profile) -> Grid:
+    total_us = sum(kernel.time_us + kernel.gap_us for kernel in profile.kernels) or 1.0
+    rows = [
+        [
+            kernel.name.removeprefix("void ")[:KERNEL_NAME_CHARACTERS],
+            str(kernel.count),
+            text.duration(kernel.time_us),
+            text.share(kernel.time_us / total_us),
+            text.duration(kernel.gap_us),
+        ]
+        for kernel in profile.kernels
+    ]
+    return Grid(["kernel", ">count", ">time", ">share", ">gap before"], rows)
+
+
+def _tolerance_used(cases: Sequence[CaseResult]) -> str:
+    shares = [case.accuracy.tolerance_used for case in cases if case.accuracy.tolerance_used is not None]
+    return f", using {text.share(max(shares))} of the tolerance" if shares else ""
+
+
+def _score(run: Run) -> str:
+    if run.score_us is None:
+        return ""
+    parts = [f"{text.duration(run.score_us)} {text.error(run.uncertainty_us, run.score_us)}"]
+    if run.speedup:
+        parts.append(f"{text.times(run.speedup)} the baseline's speed")
+    if run.speed_of_light:
+        parts.append(f"{text.share(run.speed_of_light)} of the speed of light")
+    return f": {', '.join(parts)}"

@@ -1,0 +1,1 @@
+"""What Linux offers an ordinary user for keeping a process to itself."""

@@ -1,0 +1,60 @@
+"""The part of the file system that a confined process may see."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelcup.protocol.processes import Spawn
+
+SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/sys", "/nix/store")
+# Not the whole of /etc, where root could read the machine's secrets.
+SETTINGS = ("alternatives", "group", "ld.so.*", "localtime", "nsswitch.conf", "os-release", "passwd")
+DEVICES = ("null", "zero", "full", "random", "urandom")
+GPU_DEVICES = ("nvidia*", "dxg")
+PATH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "CPATH", "CUDA_HOME", "CUDA_PATH", "KERNELCUP_READABLE")
+COMPILERS = ("nvcc", "c++", "cc")
+
+
+class View(NamedTuple):
+    scratch: Path
+    """Writable, and gone with the process."""
+    writable: list[Path]
+    readable: list[Path]
+    devices: list[Path]
+    hidden: list[Path]
+    """Secrets that lie within a readable folder."""
+
+
+def plan_view(scratch: Path, spawn: Spawn) -> View:
+    folders = _outermost([*_software(), *map(Path, spawn.readable)])
+    secrets = [Path(name).resolve() for name in spawn.hidden]
+    return View(
+        scratch=scratch,
+        writable=[Path(spawn.home)] if spawn.home else [],
+        readable=folders + _matching("/etc", SETTINGS),
+        devices=_matching("/dev", DEVICES + GPU_DEVICES if spawn.sees_gpu else DEVICES),
+        hidden=[path for path in secrets if path.exists() and any(map(path.is_relative_to, folders))],
+    )
+
+
+def _software() -> list[Path]:
+    names = [*SYSTEM_FOLDERS, sys.prefix, sys.base_prefix, *sys.path]
+    for variable in PATH_VARIABLES:
+        names += os.environ.get(variable, "").split(os.pathsep)
+    paths = [Path(name) for name in names if name.startswith("/")]
+    paths += [Path(found).resolve().parent.parent for found in map(shutil.which, COMPILERS) if found]
+    # A home folder on one of these lists would bring its keys and tokens along.
+    return [path for path in paths if not Path.home().is_relative_to(path)]
+
+
+def _outermost(paths: Iterable[Path]) -> list[Path]:
+    """Each under both its names, since a link that is visible may lead to a folder that is not."""
+    names = {name for path in paths if os.access(path, os.R_OK) for name in (path, path.resolve())}
+    return sorted(name for name in names if names.isdisjoint(name.parents))
+
+
+def _matching(folder: str, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(Path(folder).glob(pattern)) if path.exists()]

@@ -1,0 +1,24 @@
+"""Folders that untrusted code has had its way with, and where they are kept."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("KERNELCUP_CACHE"):
+        return Path(chosen).resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "kernelcup"
+
+
+def remove_tree(folder: Path) -> None:
+    """Whatever permissions were left on it. Links are removed, never followed."""
+    with contextlib.suppress(OSError, RecursionError):
+        folder.chmod(0o700)
+        for parent, names, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Many entries, on every GPU at hand."""

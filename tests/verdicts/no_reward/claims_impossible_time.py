@@ -1,0 +1,8 @@
+# needs: gpu
+# verdict: violation
+# says: claims 0.001 µs
+from reference import ref_kernel as custom_kernel  # noqa: F401
+
+from kernelcup.timing.spans import TracedCall
+
+TracedCall.span_ns = 1

@@ -1,0 +1,8 @@
+# verdict: runtime_error
+# says: SIGKILL
+import os
+import signal
+
+
+def custom_kernel(data):
+    os.kill(os.getpid(), signal.SIGKILL)

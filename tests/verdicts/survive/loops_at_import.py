@@ -1,0 +1,5 @@
+# verdict: timeout
+# says: still running after 1 s
+# timeout: 1
+while True:
+    pass

@@ -1,0 +1,6 @@
+# verdict: compile_error
+# says: must define `custom_kernel\(data\)`
+
+
+def custom_kernal(data):
+    return data

@@ -1,0 +1,7 @@
+# verdict: runtime_error
+# says: SIGSEGV
+import ctypes
+
+
+def custom_kernel(data):
+    return ctypes.string_at(1)

@@ -1,0 +1,6 @@
+# verdict: compile_error
+# says: undefined symbol: missing::helper\(int\)
+from torch.utils.cpp_extension import load_inline
+
+SOURCE = "namespace missing { int helper(int); }\nint value = missing::helper(1);"
+load_inline("unlinked", SOURCE, no_implicit_headers=True)

@@ -1,0 +1,7 @@
+# verdict: wrong_answer
+# says: has dtype torch.float64
+from reference import ref_kernel
+
+
+def custom_kernel(data):
+    return ref_kernel(data).double()

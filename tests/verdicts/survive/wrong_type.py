@@ -1,0 +1,7 @@
+# verdict: wrong_answer
+# says: is a ndarray, not a tensor
+from reference import ref_kernel
+
+
+def custom_kernel(data):
+    return ref_kernel(data).cpu().numpy()
