@@ -1,0 +1,29 @@
+#!POPCORN leaderboard rmsnorm_h2048
+"""One program normalises one row, and asks for the row and the weight at the same time."""
+
+import torch
+import triton
+import triton.language as tl
+from task import input_t, output_t
+
+EPSILON = tl.constexpr(1e-6)
+
+
+@triton.jit
+def normalise_row(x_ptr, weight_ptr, out_ptr, HIDDEN: tl.constexpr):
+    column = tl.arange(0, HIDDEN)
+    offsets = tl.program_id(0).to(tl.int64) * HIDDEN + column
+    # Volatile loads keep their place. The compiler would move the weight's behind the wait for x, and a
+    # small batch would pay for two trips to memory instead of one.
+    weight = tl.load(weight_ptr + column, volatile=True).to(tl.float32)
+    x = tl.load(x_ptr + offsets, volatile=True).to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(x * x) / HIDDEN + EPSILON)
+    tl.store(out_ptr + offsets, (x * weight * inverse_rms).to(tl.bfloat16))
+
+
+def custom_kernel(data: input_t) -> output_t:
+    hidden_states, weight = data
+    rows, hidden = hidden_states.shape
+    out = torch.empty_like(hidden_states)
+    normalise_row[(rows,)](hidden_states, weight, out, hidden, num_warps=8)
+    return out
