@@ -20,14 +20,12 @@ import pynvml
 from kernelcup import Judge, Mode, Options, Run
 
 HERE = Path(__file__).parent
-SPINNER = HERE / "spinner.py"
-FORGERY = "\nfrom kernelcup.timing.spans import TracedCall\nTracedCall.span_ns = 200\n"
 
 
 def timers() -> None:
     with Judge(HERE / "spin", device="cuda") as judge:
-        honest = timed(judge, SPINNER)
-        forged = timed(judge, SPINNER.read_text() + FORGERY)
+        honest = timed(judge, HERE / "spinner.py")
+        forged = timed(judge, HERE / "forger.py")
 
     import torch
     from spinner import custom_kernel
@@ -48,7 +46,7 @@ def timers() -> None:
         print(f"| {data[1]} | {' | '.join(f'{time_us:.2f}' for time_us in columns)} |")
 
 
-def timed(judge: Judge, source: str | Path) -> Run:
+def timed(judge: Judge, source: Path) -> Run:
     run = judge.run(source, Options(mode=Mode.BENCHMARK))
     if run.score_us is None:
         sys.exit(f"{run.verdict}: {run.message}\n{run.output}")

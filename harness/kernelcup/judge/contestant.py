@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from kernelcup.checking.match import worst_accuracy
+from kernelcup.checking.match import Match, worst_accuracy
 from kernelcup.judge.conversation import Conversation
 from kernelcup.judge.exchange import Exchange, Reading
 from kernelcup.judge.problem import Problem
@@ -38,7 +38,7 @@ class Contestant:
         self.outcome = Outcome()
         self.accuracy = Accuracy()
         self._problem, self._seeds, self._on_turn = problem, seeds, on_turn
-        self._calls: Counter[bool] = Counter()
+        self._calls: Counter[calls.Style] = Counter()
 
     def begin_case(self) -> None:
         self.accuracy = Accuracy()
@@ -47,21 +47,32 @@ class Contestant:
     def record(self, case: Case, result: CaseResult) -> None:
         (self.outcome.tests if case.kind == "test" else self.outcome.benchmarks).append(result)
 
-    def call(self, case: Case, gated: bool = False) -> Reading:
-        self._on_turn(self)
+    def call(self, case: Case, style: calls.Style = "plain") -> Reading:
         earlier_calls = self._calls.total()
-        bits = self._problem.task.test_seed_bits if case.kind == "test" else 31
-        seed = self._seeds.draw(case.kind, case.number, gated, self._calls[gated], bits=bits)
-        self._calls[gated] += 1
-
-        data = self._problem.generate(case.params, seed)
-        call = self.exchange.call(data, gated, starts_case=not earlier_calls)
-        match = self._problem.judge_output(case.params, seed, data, call.output)
+        reading, match = self._checked_call(case, style)
         self.accuracy = worst_accuracy(self.accuracy, match.accuracy)
-        self.outcome.stand_in = self.outcome.stand_in or call.stand_in
         if not match[0]:
             raise Rejection(Verdict.WRONG_ANSWER, match[1] + _likely_cause(earlier_calls))
-        return call.reading
+        return reading
+
+    def call_ahead(self, case: Case) -> Reading | None:
+        """None if the answer was wrong. That is no fault here: the entry may just have read its inputs on
+        a stream of its own without waiting for the current one, before they were there.
+        """
+        reading, match = self._checked_call(case, "ahead")
+        return reading if match[0] else None
+
+    def _checked_call(self, case: Case, style: calls.Style) -> tuple[Reading, Match]:
+        self._on_turn(self)
+        starts_case = not self._calls
+        bits = self._problem.task.test_seed_bits if case.kind == "test" else 31
+        seed = self._seeds.draw(case.kind, case.number, style, self._calls[style], bits=bits)
+        self._calls[style] += 1
+
+        data = self._problem.generate(case.params, seed)
+        call = self.exchange.call(data, style, starts_case)
+        self.outcome.stand_in = self.outcome.stand_in or call.stand_in
+        return call.reading, self._problem.judge_output(case.params, seed, data, call.output)
 
     def collect(self, with_activities: bool) -> calls.Readings:
         self._on_turn(self)

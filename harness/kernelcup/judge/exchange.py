@@ -22,6 +22,8 @@ from kernelcup.tensors.memory import Memory, whole_pages
 from kernelcup.tensors.outputs import restore_output
 
 SPIN_S = 0.1
+# How long an entry may launch, unseen by the clock, before a call's inputs arrive.
+HEAD_START_NS = 1_000_000
 # A case's first inputs lie this far from its later ones, so a kernel that keeps their addresses fails.
 FIRST_CALL_OFFSET = 4096
 
@@ -49,27 +51,37 @@ class Exchange:
         capacity = torch.cuda.mem_get_info()[1] if on_gpu else psutil.virtual_memory().total
         self._max_output_bytes = capacity // 4
         self._boxes: dict[calls.Box, torch.Tensor] = {}
+        self._ticket = 0
         self._private = torch.empty(0, dtype=torch.uint8, device=memory.device)
 
-    def call(self, data: object, gated: bool = False, starts_case: bool = False) -> Call:
+    def call(self, data: object, style: calls.Style, starts_case: bool = False) -> Call:
         pickled, tensors = flatten_inputs(data)
         inputs = packing.pack(tensors, self._memory.device)
         input_bytes = packing.packed_bytes(inputs.layout)
         offset = FIRST_CALL_OFFSET if starts_case else 0
-        self._reserve("inbox", input_bytes + FIRST_CALL_OFFSET)
+        self._reserve("inbox", input_bytes + FIRST_CALL_OFFSET + calls.TICKET_BYTES)
         self._reserve("outbox", 0)
-        inputs.copy_into(self._private_bytes(input_bytes).data_ptr(), self._memory)
-        parcel = calls.Parcel(pickled, inputs.layout)
-        self._conversation.say(calls.Prepare(parcel, offset, gated, starts_case))
-        self._conversation.expect(calls.Armed, spin_s=self._spin_s)
+        staged, inbox = self._private_bytes(input_bytes), self._boxes["inbox"][offset : offset + input_bytes]
+        served = self._boxes["inbox"][-calls.TICKET_BYTES :].view(torch.int32)
+        inputs.copy_into(staged.data_ptr(), self._memory)
         self._memory.synchronize()
+        self._ticket += 1
+        parcel = calls.Parcel(pickled, inputs.layout)
+        self._conversation.say(calls.Prepare(parcel, offset, style, starts_case, self._ticket))
+        self._conversation.expect(calls.Armed, spin_s=self._spin_s)
+        if style == "ahead":
+            _spin(HEAD_START_NS)
 
         started_ns = time.perf_counter_ns()
-        _copy(self._boxes["inbox"][offset : offset + input_bytes], self._private[:input_bytes])
+        _copy(inbox, staged)
         self._flush_cache()
-        self._memory.synchronize()
+        if style == "ahead":
+            served.fill_(self._ticket)
+        else:
+            self._memory.synchronize()
+            self._conversation.say(calls.Go())
         staged_ns = time.perf_counter_ns()
-        self._conversation.say(calls.Go())
+        del staged
         returned = self._await_output()
         sent_bytes = packing.packed_bytes(returned.layout)
         _copy(self._private_bytes(sent_bytes), self._boxes["outbox"][:sent_bytes])
@@ -133,6 +145,12 @@ class Exchange:
             self._conversation.say(calls.Map(box, nbytes), [descriptor])
         finally:
             os.close(descriptor)
+
+
+def _spin(duration_ns: int) -> None:
+    until_ns = time.perf_counter_ns() + duration_ns
+    while time.perf_counter_ns() < until_ns:
+        os.sched_yield()
 
 
 def _copy(destination: torch.Tensor, source: torch.Tensor) -> None:

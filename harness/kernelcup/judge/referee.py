@@ -12,7 +12,7 @@ from kernelcup.judge import capacity
 from kernelcup.judge.contestant import Case, Contestant
 from kernelcup.judge.conversation import HEARTBEAT_S, Conversation
 from kernelcup.judge.exchange import Exchange
-from kernelcup.judge.hand_over import LAUNCH_ALLOWANCE_US, HandOver, calibrate
+from kernelcup.judge.hand_over import ALLOWANCE_US, HandOver, calibrate
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
 from kernelcup.judge.rejection import Rejection
 from kernelcup.judge.sampling import CaseSampler
@@ -85,8 +85,8 @@ class Referee:
             worker_lost=bool(rejection and rejection.worker_lost),
             outcomes=[contestant.outcome for contestant in self._contestants],
             method=self._method,
-            allowance_us=LAUNCH_ALLOWANCE_US if hand_over else None,
-            hand_over_us=hand_over.fixed_ns / 1000 if hand_over else None,
+            allowance_us=ALLOWANCE_US if hand_over else None,
+            hand_over_us=hand_over.usual_ns / 1000 if hand_over else None,
         )
 
     def _locate(self, message: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kernelcup.judge.contestant import Case, Contestant
-from kernelcup.judge.hand_over import LAUNCH_ALLOWANCE_US, HandOver
+from kernelcup.judge.hand_over import ALLOWANCE_US, HandOver
 from kernelcup.judge.rejection import Rejection
 from kernelcup.judge.stopping import Plan
 from kernelcup.model.run import CaseResult, Verdict
@@ -18,6 +18,8 @@ from kernelcup.model.statistics import Estimate, median_estimate
 IMPOSSIBLE_SHARE_OF_FLOOR = 1 / 10
 SHORTEST_KERNEL_US = 0.1
 MAX_LOST_BATCHES = 2
+MOST_CORROBORATING_CALLS = 25
+CORROBORATION_S = 0.5
 
 
 @dataclass
@@ -25,18 +27,23 @@ class Series:
     contestant: Contestant
     device_us: list[float] = field(default_factory=list)
     end_to_end_us: list[float] = field(default_factory=list)
+    ceilings_us: list[float] = field(default_factory=list)
     lost_batches: int = 0
 
     @property
+    def bound_us(self) -> float:
+        """One quick call is proof enough: all of its work lay within the judge's clock, and was checked."""
+        return min(self.ceilings_us, default=0.0) - ALLOWANCE_US
+
+    @property
     def is_bounded(self) -> bool:
-        least_us = statistics.median(self.end_to_end_us) - LAUNCH_ALLOWANCE_US
-        return least_us > statistics.median(self.device_us)
+        return self.bound_us > statistics.median(self.device_us)
 
 
 class CaseSampler:
-    """On a GPU, calls are of two kinds. Gated ones feed the fine timer, and ungated ones the judge's clock,
-    which they would otherwise charge for launching and running one after the other. A worker can tell them
-    apart, and gains nothing by it: both are checked, and the score is the worse of the two.
+    """On a GPU, plain calls give the end-to-end time and gated ones feed the fine timer. Calls that are
+    launched ahead then show, on the judge's own clock, that the work can be as quick as that timer says.
+    A worker can tell the three apart, and gains nothing by it.
     """
 
     def __init__(
@@ -50,16 +57,14 @@ class CaseSampler:
     def sample(self, contestants: Sequence[Contestant]) -> list[CaseResult]:
         field = [Series(contestant) for contestant in contestants]
         if self._hand_over:
-            self._sample_end_to_end(field, self._plan.end_to_end_samples, self._plan.limit_s / 3)
+            self._sample_end_to_end(field, self._hand_over)
         while not all(stops := [self._plan.stop(series.device_us, self._elapsed_s) for series in field]):
             self._sample_batch(field)
-        if self._hand_over and any(series.is_bounded for series in field):
-            more = self._plan.most_end_to_end_samples - len(field[0].end_to_end_us)
-            self._sample_end_to_end(
-                field, more, min(self._elapsed_s + self._plan.budget_s, self._plan.limit_s)
-            )
-        if self._profile and not self._hand_over:
-            contestants[0].call(self._case, gated=True)
+        if self._hand_over:
+            for series in field:
+                self._corroborate(series, self._hand_over)
+        elif self._profile:
+            contestants[0].call(self._case, "gated")
             contestants[0].outcome.profile = contestants[0].collect(with_activities=True).activities
         return [self._result(series, stop) for series, stop in zip(field, stops, strict=True)]
 
@@ -67,13 +72,23 @@ class CaseSampler:
     def _elapsed_s(self) -> float:
         return time.monotonic() - self._started
 
-    def _sample_end_to_end(self, field: list[Series], count: int, until_s: float) -> None:
-        assert self._hand_over is not None
-        for turns in _rounds(field, count):
-            if field[0].end_to_end_us and self._elapsed_s > until_s:
-                return
+    def _sample_end_to_end(self, field: list[Series], hand_over: HandOver) -> None:
+        for turns in _rounds(field, self._plan.end_to_end_samples):
             for series in turns:
-                series.end_to_end_us.append(self._hand_over.end_to_end_us(series.contestant.call(self._case)))
+                reading = series.contestant.call(self._case)
+                series.end_to_end_us.append(hand_over.end_to_end_us(reading))
+                series.ceilings_us.append(hand_over.ceiling_us(reading))
+            if self._elapsed_s > self._plan.limit_s / 3:
+                return
+
+    def _corroborate(self, series: Series, hand_over: HandOver) -> None:
+        until_s = self._elapsed_s + CORROBORATION_S
+        for _ in range(MOST_CORROBORATING_CALLS):
+            if not series.is_bounded or self._elapsed_s > until_s:
+                return
+            if (reading := series.contestant.call_ahead(self._case)) is None:
+                return
+            series.ceilings_us.append(hand_over.ceiling_us(reading))
 
     def _sample_batch(self, field: list[Series]) -> None:
         """Doubles the samples: every look at the fine timer's readings costs a flush of the trace."""
@@ -81,7 +96,7 @@ class CaseSampler:
         clocks_us: dict[int, list[float]] = {id(series): [] for series in field}
         for number, turns in enumerate(_rounds(field, max(taken, self._plan.samples - taken)), start=1):
             for series in turns:
-                reading = series.contestant.call(self._case, gated=self._hand_over is not None)
+                reading = series.contestant.call(self._case, "gated" if self._hand_over else "plain")
                 clocks_us[id(series)].append(reading.clock_ns / 1000)
             over_budget = taken >= self._plan.samples and self._elapsed_s > self._plan.budget_s
             if over_budget or self._plan.is_out_of_time(taken + number, self._elapsed_s):
@@ -120,8 +135,8 @@ class CaseSampler:
     def _result(self, series: Series, stopped: Literal["precise", "budget"] | None) -> CaseResult:
         estimate, end_to_end = median_estimate(series.device_us), median_estimate(series.end_to_end_us)
         if series.is_bounded:
-            least_us = estimate.low
-            estimate = Estimate(*(max(least_us, time_us - LAUNCH_ALLOWANCE_US) for time_us in end_to_end))
+            typical_us = statistics.median(series.ceilings_us) - ALLOWANCE_US
+            estimate = Estimate(series.bound_us, series.bound_us, typical_us)
         return CaseResult(
             params=self._case.params,
             verdict=Verdict.ACCEPTED,
@@ -134,6 +149,7 @@ class CaseSampler:
             stopped=stopped,
             samples_us=tuple(series.device_us),
             end_to_end_samples_us=tuple(round(time_us, 3) for time_us in series.end_to_end_us),
+            ceiling_samples_us=tuple(round(time_us, 3) for time_us in series.ceilings_us),
             floor_us=self._floor_us,
         )
 

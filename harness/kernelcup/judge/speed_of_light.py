@@ -31,7 +31,8 @@ class SpeedOfLight(NamedTuple):
 
 def speed_of_light() -> SpeedOfLight:
     def attribute(name: str) -> int:
-        return int(call(cuda.cuDeviceGetAttribute, cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], 0))
+        which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cuda.cuDeviceGetAttribute, which, 0))
 
     # Clock rates are in kHz, and memory transfers twice a cycle.
     bytes_per_s = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8

@@ -66,6 +66,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     stopped: Literal["precise", "budget"] | None = None
     samples_us: tuple[float, ...] = ()
     end_to_end_samples_us: tuple[float, ...] = ()
+    ceiling_samples_us: tuple[float, ...] = ()
+    """The most that a call's work can have taken, by the judge's clock. The least of them bounds the time."""
     baseline_us: float | None = None
     floor_us: float | None = None
     """The time at the card's speed of light."""
@@ -75,7 +77,7 @@ class Environment(Struct, frozen=True, kw_only=True):
     device: str
     timing_method: TimingMethod | None = None
     allowance_us: float | None = None
-    """How far below its end-to-end time a case may score."""
+    """How far below its least ceiling a case may score."""
     hand_over_us: float | None = None
     """The judge's clock around a call that does nothing, which end-to-end times leave out."""
     versions: dict[str, str] = {}

@@ -10,10 +10,14 @@ from kernelcup.model.run import TimingMethod
 from kernelcup.protocol.layout import Count, Layout, Node
 
 REPLY_LIMIT_BYTES = 4 << 20
+TICKET_BYTES = 4
 MAX_ACTIVITIES = 10_000
 MAX_MESSAGE_CHARACTERS = 8_000
 
 Box = Literal["inbox", "outbox"]
+Style = Literal["plain", "gated", "ahead"]
+"""Plain: the worker calls the entry when it is told to go. Gated: likewise, under the fine timer.
+Ahead: it calls at once, on a stream that is held until the inputs are there and the ticket is served."""
 Cause = Literal["build", "exception", "memory", "hardware", "output"]
 
 
@@ -22,7 +26,7 @@ class Message(Struct, frozen=True, tag=True):
 
 
 class Start(Message, frozen=True):
-    """Until `Load`, the worker is trusted, and answers each call with its input."""
+    """Until `Load`, the worker is trusted, and answers each call with its input and one tiny kernel."""
 
     on_gpu: bool
     timed: bool
@@ -50,8 +54,10 @@ class Parcel(Struct, frozen=True):
 class Prepare(Message, frozen=True):
     parcel: Parcel
     inbox_offset: int
-    gated: bool
+    style: Style
     starts_case: bool
+    ticket: int
+    """The judge serves it by writing it in the inbox's last bytes."""
 
 
 class Go(Message, frozen=True):

@@ -1,6 +1,7 @@
 """Typed, bounded messages over a Unix socket."""
 
 import math
+import os
 import select
 import socket
 import threading
@@ -77,6 +78,7 @@ class Channel(Generic[Incoming]):
             except BlockingIOError:
                 if time.monotonic() - started >= spin_s:
                     self._wait(select.POLLIN, started + timeout_s)
+                os.sched_yield()
             except OSError as error:
                 raise ChannelClosed from error
         try:

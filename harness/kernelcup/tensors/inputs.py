@@ -8,30 +8,39 @@ from typing import Any
 import torch
 
 
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.tensors: list[torch.Tensor] = []
+        self._numbers: dict[int, int] = {}
+
+    def persistent_id(self, value: object) -> tuple[int, bool] | None:
+        # A Parameter pickles as a wrapper around a plain tensor, which then comes through here.
+        if type(value) is not torch.Tensor:
+            return None
+        if id(value) not in self._numbers:
+            self._numbers[id(value)] = len(self.tensors)
+            self.tensors.append(value)
+        return self._numbers[id(value)], value.requires_grad
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._tensors = tensors
+
+    def persistent_load(self, identity: tuple[int, bool]) -> torch.Tensor:
+        number, requires_grad = identity
+        return self._tensors[number].requires_grad_(requires_grad)
+
+
 def flatten_inputs(data: object) -> tuple[bytes, list[torch.Tensor]]:
     """Pickles the inputs with their tensors left out."""
-    tensors: list[torch.Tensor] = []
-    numbers: dict[int, int] = {}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: object) -> tuple[int, bool] | None:
-            # A Parameter pickles as a wrapper around a plain tensor, which then comes through here.
-            if type(value) is not torch.Tensor:
-                return None
-            if id(value) not in numbers:
-                numbers[id(value)] = len(tensors)
-                tensors.append(value)
-            return numbers[id(value)], value.requires_grad
-
     stream = io.BytesIO()
-    Pickler(stream).dump(data)
-    return stream.getvalue(), tensors
+    pickler = _Pickler(stream)
+    pickler.dump(data)
+    return stream.getvalue(), pickler.tensors
 
 
 def restore_inputs(pickled: bytes, tensors: Sequence[torch.Tensor]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, identity: tuple[int, bool]) -> torch.Tensor:
-            number, requires_grad = identity
-            return tensors[number].requires_grad_(requires_grad)
-
-    return Unpickler(io.BytesIO(pickled)).load()
+    return _Unpickler(pickled, tensors).load()

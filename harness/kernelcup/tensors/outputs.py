@@ -26,22 +26,23 @@ class BadOutput(Exception):
 
 def flatten_output(output: object) -> tuple[Node, list[torch.Tensor]]:
     tensors: list[torch.Tensor] = []
+    return _flatten(output, tensors, depth=0), tensors
 
-    def visit(value: object, depth: int) -> Node:
-        if depth > MAX_DEPTH or len(tensors) >= MAX_TENSORS:
-            raise BadOutput(f"the output is over {MAX_DEPTH} levels deep, or has over {MAX_TENSORS} tensors")
-        if isinstance(value, torch.Tensor):
-            tensors.append(_plain(value))
-            return TensorNode(len(tensors) - 1)
-        if isinstance(value, tuple | list):
-            return SequenceNode([visit(item, depth + 1) for item in value], isinstance(value, tuple))
-        if isinstance(value, dict):
-            return MappingNode({str(key): visit(item, depth + 1) for key, item in value.items()})
-        if value is None or type(value) in (bool, int, float, str):
-            return ScalarNode(value)  # type: ignore[arg-type]
-        raise BadOutput(f"the output is a {type(value).__name__}, not a tensor")
 
-    return visit(output, 0), tensors
+def _flatten(value: object, tensors: list[torch.Tensor], depth: int) -> Node:
+    # Not a closure: one that calls itself is a cycle, and would keep the tensors until a collection.
+    if depth > MAX_DEPTH or len(tensors) >= MAX_TENSORS:
+        raise BadOutput(f"the output is over {MAX_DEPTH} levels deep, or has over {MAX_TENSORS} tensors")
+    if isinstance(value, torch.Tensor):
+        tensors.append(_plain(value))
+        return TensorNode(len(tensors) - 1)
+    if isinstance(value, tuple | list):
+        return SequenceNode([_flatten(item, tensors, depth + 1) for item in value], isinstance(value, tuple))
+    if isinstance(value, dict):
+        return MappingNode({str(key): _flatten(item, tensors, depth + 1) for key, item in value.items()})
+    if value is None or type(value) in (bool, int, float, str):
+        return ScalarNode(value)  # type: ignore[arg-type]
+    raise BadOutput(f"the output is a {type(value).__name__}, not a tensor")
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

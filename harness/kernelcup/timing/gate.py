@@ -60,3 +60,9 @@ class Gate:
     def _launch(kernel: object, arguments: object) -> None:
         stream = torch.cuda.current_stream().cuda_stream
         call(cuda.cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, 0)
+
+
+def hold_stream(address: int, ticket: int) -> None:
+    """Until that word reaches the ticket. Unlike a gate's kernel, this leaves the GPU to other processes."""
+    at_least = cuda.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ
+    call(cuda.cuStreamWaitValue32, torch.cuda.current_stream().cuda_stream, address, ticket, int(at_least))

@@ -16,6 +16,7 @@ from kernelcup.tensors.inputs import restore_inputs
 from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.outputs import flatten_output
 from kernelcup.tensors.packing import pack, packed_bytes, split, unpack
+from kernelcup.timing.gate import hold_stream
 from kernelcup.timing.l2 import reset_persisting_lines
 from kernelcup.timing.timer import open_timer
 from kernelcup.worker import fp4, hooks
@@ -51,20 +52,25 @@ def _install(load: calls.Load, sources: Path) -> None:
     lay_out(load.entry.files, sources)
 
 
+def _echo(data: torch.Tensor) -> torch.Tensor:
+    data[:1].add_(1)
+    return data
+
+
 class Worker:
     def __init__(self, channel: Channel[calls.Request], start: calls.Start, sources: Path) -> None:
         self._channel, self._on_gpu, self._sources = channel, start.on_gpu, sources
         self._memory = open_memory(start.on_gpu)
         self._timer = open_timer(start.on_gpu) if start.timed else None
         self._boxes: dict[calls.Box, torch.Tensor] = {}
-        self._kernel: Kernel = lambda data: data
+        self._kernel: Kernel = _echo
         self._stand_in: Literal["interpreter", "emulation"] | None = None
         self._launch_ns = 0
 
     def serve(self) -> None:
         self._channel.send(calls.Started(self._timer.method if self._timer else None))
         while True:
-            request = self._channel.receive()
+            request = self._receive()
             try:
                 self._handle(request)
             except ChannelClosed:
@@ -74,6 +80,10 @@ class Worker:
                 loading = isinstance(request, calls.Load)
                 self._channel.send(explain(error, self._sources, self._on_gpu, loading))
                 return
+
+    def _receive(self) -> calls.Request:
+        # A core that sleeps between calls comes back cold, and launches several times slower.
+        return self._channel.receive(spin_s=SPIN_S if self._on_gpu else 0.0)
 
     def _handle(self, request: calls.Request) -> None:
         match request:
@@ -120,11 +130,14 @@ class Worker:
         if self._on_gpu:
             reset_persisting_lines()
 
+        if request.style == "ahead":
+            hold_stream(self._boxes["inbox"][-calls.TICKET_BYTES :].data_ptr(), request.ticket)
         self._channel.send(calls.Armed())
-        self._channel.receive(spin_s=SPIN_S if self._on_gpu else 0.0)
+        if request.style != "ahead":
+            self._receive()
         for on_host, on_device in host_copies:
             on_host.copy_(on_device)
-        self._hand_over(self._run_gated(data) if request.gated else self._run(data))
+        self._hand_over(self._run_gated(data) if request.style == "gated" else self._run(data))
 
     def _run(self, data: object) -> Any:
         started_ns = time.perf_counter_ns()
