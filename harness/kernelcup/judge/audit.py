@@ -60,7 +60,9 @@ def audit_case(problem: Problem, params: Params, seed: int, other_seed: int) -> 
         )
 
     shapes = {part.shape for part in parts}
-    echoes = [echoing(given) for given in flatten_inputs(draw())[1] if given.shape in shapes]
+    # Packed FP4 cannot be converted to anything.
+    inputs = [given for given in flatten_inputs(draw())[1] if given.dtype != torch.float4_e2m1fn_x2]
+    echoes = [echoing(given) for given in inputs if given.shape in shapes]
     yield fails("an output of zeros", [filled(lambda part: 0)])
     yield fails("a constant", [filled(lambda part: 1), filled(_middle)])
     yield fails("an echoed input", echoes)

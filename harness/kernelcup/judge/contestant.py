@@ -65,8 +65,9 @@ class Contestant:
     def _checked_call(self, case: Case, style: calls.Style) -> tuple[Reading, Match]:
         self._on_turn(self)
         starts_case = not self._calls
-        bits = self._problem.task.test_seed_bits if case.kind == "test" else 31
-        seed = self._seeds.draw(case.kind, case.number, style, self._calls[style], bits=bits)
+        seed = self._seeds.draw(
+            case.kind, case.number, style, self._calls[style], bits=self._problem.seed_bits(case.params)
+        )
         self._calls[style] += 1
 
         data = self._problem.generate(case.params, seed)

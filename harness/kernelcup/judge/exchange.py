@@ -20,6 +20,7 @@ from kernelcup.tensors import packing
 from kernelcup.tensors.inputs import flatten_inputs
 from kernelcup.tensors.memory import Memory, whole_pages
 from kernelcup.tensors.outputs import restore_output
+from kernelcup.timing.l2 import reset_persisting_lines
 
 SPIN_S = 0.1
 # How long an entry may launch, unseen by the clock, before a call's inputs arrive.
@@ -46,9 +47,9 @@ class Call(NamedTuple):
 class Exchange:
     def __init__(self, conversation: Conversation, memory: Memory, flush_cache: Callable[[], None]) -> None:
         self._conversation, self._memory, self._flush_cache = conversation, memory, flush_cache
-        on_gpu = memory.device.type == "cuda"
-        self._spin_s = SPIN_S if on_gpu else 0.0
-        capacity = torch.cuda.mem_get_info()[1] if on_gpu else psutil.virtual_memory().total
+        self._on_gpu = memory.device.type == "cuda"
+        self._spin_s = SPIN_S if self._on_gpu else 0.0
+        capacity = torch.cuda.mem_get_info()[1] if self._on_gpu else psutil.virtual_memory().total
         self._max_output_bytes = capacity // 4
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._ticket = 0
@@ -69,6 +70,8 @@ class Exchange:
         parcel = calls.Parcel(pickled, inputs.layout)
         self._conversation.say(calls.Prepare(parcel, offset, style, starts_case, self._ticket))
         self._conversation.expect(calls.Armed, spin_s=self._spin_s)
+        if self._on_gpu:
+            reset_persisting_lines()
         if style == "ahead":
             _spin(HEAD_START_NS)
 

@@ -1,5 +1,6 @@
 """Serves the runner's orders for one task."""
 
+import gc
 import socket
 import traceback
 
@@ -27,7 +28,11 @@ def serve(connection: socket.socket) -> None:
         while True:
             order = channel.receive()
             connections = [socket.socket(fileno=descriptor) for descriptor in channel.take_descriptors()]
-            channel.send(_carry_out(order, venue, connections))
+            answer = _carry_out(order, venue, connections)
+            # A rejection's traceback can hold a call's tensors, and through them its shared memory.
+            gc.collect()
+            venue.memory.release_cached()
+            channel.send(answer)
     except ChannelClosed:
         pass
     except Rejection as rejection:
@@ -59,7 +64,7 @@ def _carry_out(order: jobs.Order, venue: Venue, connections: list[socket.socket]
         return jobs.Outlined([_outline(venue.problem, params) for params in order.cases])
     assert isinstance(order, jobs.Audit)
     findings: list[jobs.Finding] = []
-    seeds, bits = Seeds(order.seed), venue.problem.task.test_seed_bits
+    seeds, bits = Seeds(order.seed), venue.problem.seed_bits(order.cases[0])
     for done, params in enumerate(order.cases):
         venue.report(jobs.Progress("testing", done, len(order.cases), describe_params(params)))
         findings += audit_case(venue.problem, params, seeds.draw(bits=bits), seeds.draw(bits=bits))

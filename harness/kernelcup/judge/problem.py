@@ -17,6 +17,10 @@ from kernelcup.judge.rejection import Rejection
 from kernelcup.model.entry import lay_out
 from kernelcup.model.run import Verdict
 from kernelcup.model.task import Params, Task
+from kernelcup.tensors.inputs import flatten_inputs
+
+SEED_BITS = 31
+SMALL_SEED_BITS = 14
 
 
 class JudgeOutOfMemory(Exception):
@@ -27,6 +31,7 @@ class Problem:
     def __init__(self, task: Task, device: torch.device) -> None:
         self.task, self.device = task, device
         self._folder = Path.cwd()
+        self._seed_bits: int | None = None
         lay_out(task.files, self._folder)
         sys.path.insert(0, str(self._folder))
         torch.set_float32_matmul_precision("highest")
@@ -49,6 +54,22 @@ class Problem:
         set_seed(seed)
         with self._task_code("generate_input"):
             return self._module.generate_input(**(params | extras))
+
+    def seed_bits(self, params: Params) -> int:
+        """Seeds are too many to try, unless the generator adds its seed to the values, as GPU MODE's sort
+        does. Large values would then widen a relative tolerance until it passed anything.
+        """
+        if self._seed_bits is None:
+            large = 1 << (SEED_BITS - 1)
+            tensors = flatten_inputs(self.generate(params, large))[1]
+            firsts = [
+                t[(0,) * t.dim()].item()
+                for t in tensors
+                if t.numel() and t.dtype in (torch.float32, torch.float64)
+            ]
+            is_added = any(abs(first - large) < large / 1000 for first in firsts)
+            self._seed_bits = SMALL_SEED_BITS if is_added else SEED_BITS
+        return self._seed_bits
 
     def reference(self, data: Any) -> Any:
         with self._task_code("ref_kernel"):

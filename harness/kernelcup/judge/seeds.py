@@ -11,7 +11,9 @@ class Seeds:
         self._secret = secret
         self._used: set[int] = set()
 
-    def draw(self, *position: object, bits: int = 31) -> int:
+    def draw(self, *position: object, bits: int) -> int:
+        # A long run must not use them all up.
+        bits = max(bits, len(self._used).bit_length() + 1)
         for attempt in itertools.count():
             digest = hashlib.blake2b(repr((self._secret, position, attempt)).encode(), digest_size=8).digest()
             seed = int.from_bytes(digest) >> (64 - bits)

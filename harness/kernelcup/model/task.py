@@ -28,7 +28,6 @@ class Task(Struct, frozen=True, kw_only=True):
     timeouts_s: dict[str, float] = {}
     """By mode."""
     baseline: Entry | None = None
-    test_seed_bits: int = 31
     data_folders: tuple[str, ...] = ()
     """Where the judge finds inputs that are stored rather than drawn."""
     unsupported: str | None = None

@@ -18,8 +18,6 @@ from kernelcup.readers.text import read_files
 
 TASK_FILE = "task.yml"
 CASE_LISTS = ("tests", "benchmarks", "cpu_tests", "cpu_benchmarks")
-# GPU MODE's tests get seeds as small as their own: some generators use the seed as a number.
-GPU_MODE_TEST_SEED_BITS = 14
 
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 
@@ -73,7 +71,6 @@ def read_task_folder(folder: Path, name: str, within: Path = Path("/")) -> Task:
             Mode.LEADERBOARD: spec.ranked_timeout,
         },
         baseline=_baseline(folder, files),
-        test_seed_bits=GPU_MODE_TEST_SEED_BITS if "main" in spec.config else 31,
         unsupported=_unsupported(spec, files),
     )
 

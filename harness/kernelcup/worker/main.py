@@ -17,7 +17,6 @@ from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.outputs import flatten_output
 from kernelcup.tensors.packing import pack, packed_bytes, split, unpack
 from kernelcup.timing.gate import hold_stream
-from kernelcup.timing.l2 import reset_persisting_lines
 from kernelcup.timing.timer import open_timer
 from kernelcup.worker import fp4, hooks
 from kernelcup.worker.failures import explain
@@ -127,8 +126,6 @@ class Worker:
         ]
         host_copies = [pair for pair in zip(storages, shared, strict=True) if pair[0] is not pair[1]]
         data = restore_inputs(request.parcel.pickled, unpack(layout, storages))
-        if self._on_gpu:
-            reset_persisting_lines()
 
         if request.style == "ahead":
             hold_stream(self._boxes["inbox"][-calls.TICKET_BYTES :].data_ptr(), request.ticket)

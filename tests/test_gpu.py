@@ -1,0 +1,73 @@
+"""What only a GPU can show, beyond the verdict fixtures."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from kernelcup import Mode, Options
+from kernelcup.compare import compare_runs
+from kernelcup.readers.catalog import find_task
+from kernelcup.readers.entries import read_entry
+from kernelcup.supervisor.devices import find_devices, reserved
+from support import BLEND, PLAIN, ROOT, RUNNER, VERDICTS, cli_json, write
+
+pytestmark = pytest.mark.gpu
+
+SPIN = ROOT / "benchmarks/spin"
+SPINNER = ROOT / "benchmarks/spinner.py"
+
+
+def test_a_kernel_never_reads_shorter_than_it_is_and_a_forgery_is_bounded(judge):
+    honest = judge(SPINNER, SPIN, "cuda")
+    assert honest.environment.timing_method == "cupti"
+    assert all(case.time_us >= case.params["length_us"] for case in honest.benchmarks)
+    forged = judge(ROOT / "benchmarks/forger.py", SPIN, "cuda").benchmarks[-1]
+    assert forged.bounded and forged.time_us >= forged.params["length_us"] - 300
+
+
+def test_gated_events_stand_in_for_cupti_and_say_so():
+    run = cli_json("--task", BLEND, "--sub", PLAIN, KERNELCUP_TIMER="events")
+    assert run["environment"]["timing_method"] == "events" and run["score_us"]
+
+
+def test_a_profile_names_the_kernels(judge):
+    kernels = judge(PLAIN, device="cuda", mode=Mode.PROFILE).profile.kernels
+    assert [kernel.count for kernel in kernels] == [1, 1] and "tanh" in kernels[0].name
+
+
+def test_a_side_stream_that_does_not_wait_for_its_inputs_is_still_accepted(judge):
+    source = """import time, torch
+side = torch.cuda.Stream()
+
+def custom_kernel(data):
+    x, settings, out = data
+    with torch.cuda.stream(side):
+        torch.mul(torch.tanh(x), settings["weight"], out=out)
+    torch.cuda.current_stream().wait_stream(side)
+    time.sleep(0.0003)
+    return out
+"""
+    assert judge(source, device="cuda").verdict == "accepted"
+
+
+def test_data_pinned_in_the_l2_cache_gains_nothing(session_on):
+    entries = [read_entry(PLAIN), read_entry(VERDICTS / "no_reward/pins_the_l2_cache.py")]
+    options = Options(case=1, overrides={"rows": 16384})
+    comparison = compare_runs(*session_on("cuda").alternate(find_task(BLEND), entries, options))
+    assert comparison.ratio and comparison.outcome != "faster", comparison.ratio
+
+
+def test_a_case_that_is_too_large_for_the_card_is_not_the_entrants_fault(judge):
+    run = judge(PLAIN, device="cuda", mode=Mode.TEST, overrides={"rows": 1 << 32})
+    assert run.verdict == "unsupported" and "too small for the case" in run.message
+
+
+def test_a_second_runner_waits_for_the_gpu():
+    words = ["--task", BLEND, "--sub", write("entry.py", PLAIN.read_text()), "--json", "run.json"]
+    with reserved(find_devices("cuda")[0], lambda: None):
+        runner = subprocess.Popen([*RUNNER, *words])
+        with pytest.raises(subprocess.TimeoutExpired):
+            runner.wait(10)
+        assert not Path("run.json").exists()
+    assert runner.wait() == 0

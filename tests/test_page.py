@@ -1,0 +1,56 @@
+"""The web page, as a browser sees it."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from kernelcup.store import Store
+from support import cli, make_run
+
+BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+MARKUP = '"></pre></summary><script>document.title="seized"</script><img src=x>'
+QUIET = ["--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture
+def page(tmp_path):
+    runs = [
+        make_run(score_us, author, source, created=f"2026-01-0{day}T00:00:00+00:00")
+        for day, (score_us, author, source) in enumerate(
+            [(300, "ada", "first"), (400, "bo", "second"), (100, MARKUP, MARKUP), (200, "ada", "fourth")],
+            start=1,
+        )
+    ]
+    with Store(tmp_path / "kernelcup.db", writing=True) as store:
+        store.add((run, None) for run in runs)
+    cli("report", "--html", "boards.html")
+    return tmp_path / "boards.html"
+
+
+def test_the_page_refers_to_nothing_outside_itself(page):
+    document = page.read_text()
+    assert re.findall(r'(?:src|href)="([^"]*)', document) == ["#board1"]
+    assert "url(" not in document and "default-src 'none'" in document
+
+
+@pytest.mark.skipif(BROWSER is None, reason="there is no Chromium")
+def test_a_browser_shows_the_board_its_charts_and_its_sources_as_text(page, tmp_path):
+    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
+    options = ["--headless", *QUIET, *as_root, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    document = subprocess.run(
+        [BROWSER, *options, page.as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+
+    assert "<title>kernelcup leaderboards</title>" in document
+    elements = re.sub(r'title="[^"]*"', "", document)
+    assert "<script" not in elements and "<img" not in elements
+    assert re.findall(r"<pre>(.*?)</pre>", elements)[1:] == ["fourth", "second"]
+    cases, record = document.split('class="chart cases"')[1].split('class="chart record"')
+    assert (cases.count('class="dot'), record.count('class="dot')) == (3, 2)
+
+
+def test_an_empty_store_gives_a_page_that_says_so():
+    assert "No run has been ranked yet" in cli("report", "--html", "-").stdout

@@ -1,0 +1,196 @@
+"""The store, and the commands that read it."""
+
+import csv
+import io
+import json
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelcup import Verdict, store
+from kernelcup.model.run import Environment
+from kernelcup.store import Store
+from support import BLEND, PLAIN, ROOT, cli, cli_json, make_run, write
+
+STORE = Path("kernelcup.db")
+HOSTILE = "=cmd|'x'!A1 [bold]<b>|\x1b[2J\n[link](http://a)"
+WRITER = """
+import pathlib, sys
+from support import make_run
+from kernelcup.store import Store
+with Store(pathlib.Path("kernelcup.db"), writing=True) as store:
+    while True:
+        store.save(run := make_run())
+        print(run.id, flush=True)
+"""
+
+
+def fill(*runs, path=STORE):
+    with Store(path, writing=True) as opened:
+        opened.add((run, None) for run in runs)
+    return runs
+
+
+def rows(*words):
+    return [
+        [(row["rank"], row["author"]) for row in board["rows"]]
+        for board in cli_json("leaderboard", *words)["boards"]
+    ]
+
+
+def test_a_board_has_each_authors_best_and_close_scores_share_a_rank():
+    rejected = make_run(None, "eve", verdict=Verdict.WRONG_ANSWER, ranked=False)
+    fill(make_run(100, "ada"), make_run(100.4, "bo"), make_run(100.8, "cy"), make_run(300, "ada"), rejected)
+    fill(make_run(110, "di"), make_run(118, "ed", uncertainty_us=9.0))
+
+    assert rows() == [[(1, "ada"), (1, "bo"), (3, "cy"), (4, "di"), (4, "ed")]]
+    assert rows("--all")[0][-1] == (6, "ada")
+    assert rows("--top", "1", "--task", "BLEND") == [[(1, "ada")]]
+    assert "+10.0%" in cli("leaderboard").stdout
+    assert "Did you mean 'blend'?" in cli("leaderboard", "--task", "blnd").stdout
+
+
+def test_versions_devices_and_timers_are_never_ranked_together():
+    fill(
+        make_run(),
+        make_run(task_version="2" * 12),
+        make_run(environment=Environment(device="Other GPU", timing_method="cupti")),
+        make_run(environment=Environment(device="Some GPU", timing_method="events")),
+    )
+    assert rows() == [[(1, "ada")]] * 4
+
+
+def test_a_withdrawn_run_leaves_its_board_and_stays_in_the_history():
+    best, _ = fill(make_run(50), make_run(100))
+    cli("withdraw", best.id[:8], "--reason", "copied")
+    assert cli_json("leaderboard")["boards"][0]["rows"][0]["score_us"] == 100
+    assert "copied" in cli("show", best.id).stdout and "withdrawn" in cli("history").stdout
+    assert "already withdrawn" in cli("withdraw", best.id, "--reason", "again", expect=2).stderr
+    assert "no run whose id begins" in cli("show", "zz", expect=2).stderr
+
+
+def test_a_diff_folds_unchanged_lines_and_shows_the_change_in_time():
+    lines = [f"line {number}" for number in range(30)]
+    old, new = fill(
+        make_run(100, source="\n".join(lines)),
+        make_run(50, source="\n".join(lines).replace("line 12", "twelve")),
+    )
+    shown = cli("diff", old.id, new.id).stdout
+    assert "9 unchanged lines" in shown and "14 unchanged lines" in shown and "line 20" not in shown
+    assert "- line 12" in shown and "+ twelve" in shown and "faster" in shown and "0.500" in shown
+
+
+def test_names_stay_text_in_every_format():
+    (run,) = fill(make_run(author=HOSTILE, name=HOSTILE, source=HOSTILE, message=HOSTILE))
+    for words in (["leaderboard"], ["history"], ["show", run.id]):
+        shown = cli(*words).stdout
+        assert "[bold]" in shown and "\x1b" not in shown
+    (row,) = csv.DictReader(io.StringIO(cli("leaderboard", "--csv", "-").stdout))
+    assert row["author"].startswith("'=cmd") and row["score_us"] == "100.0"
+    last_line = cli("leaderboard", "--markdown", "-").stdout.splitlines()[-1]
+    assert r"\<b\>\|" in last_line and r"\[link\](http\://a)" in last_line
+    assert cli_json("leaderboard")["boards"][0]["rows"][0]["author"] == HOSTILE
+
+
+def test_export_and_import_move_runs_whole_and_once():
+    kept, withdrawn = fill(make_run(100, source="größe = 1\n"), make_run(50, "bo"))
+    cli("withdraw", withdrawn.id, "--reason", "copied")
+    cli("export", "runs.jsonl")
+    cli("show", kept.id, "--json", "one.json")
+
+    assert "Imported 1 run;" in cli("import", "one.json", "--store", "other.db").stdout
+    assert "Imported 1 run; 1 were there" in cli("--store", "other.db", "import", "runs.jsonl").stdout
+    assert rows("--store", "other.db") == [[(1, "ada")]]
+    with Store(Path("other.db")) as other:
+        assert other.load(kept.id) == kept
+    assert "is a database" in cli("export", "other.db", expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"format": 99}, "newer kernelcup"),
+        ({"score_us": -1}, "not a positive"),
+        ({"verdict": "fine"}, "verdict"),
+    ],
+)
+def test_one_bad_line_imports_nothing(change, complaint):
+    fill(make_run(), make_run())
+    good, bad = cli("export").stdout.splitlines()
+    write("runs.jsonl", f"{good}\n{json.dumps(json.loads(bad) | change)}\n")
+    error = cli("import", "runs.jsonl", "--store", "other.db", expect=2).stderr
+    assert "runs.jsonl:2" in error and complaint in error
+    assert rows("--store", "other.db") == []
+
+
+def test_writers_that_are_killed_together_lose_nothing_that_they_reported():
+    settings = {"PYTHONPATH": f"{ROOT / 'harness'}:{ROOT / 'tests'}:{':'.join(sys.path)}"}
+    writers = [
+        subprocess.Popen([sys.executable, "-c", WRITER], stdout=-1, text=True, env=settings) for _ in range(3)
+    ]
+    reported = []
+    for writer in writers:
+        reported += [writer.stdout.readline().strip() for _ in range(10)]
+        writer.send_signal(signal.SIGKILL)
+        reported += writer.communicate()[0].split()
+    with Store(STORE) as opened:
+        assert all(opened.load(run_id).id == run_id for run_id in reported) and len(reported) >= 30
+
+
+def run_sql(statement):
+    database = sqlite3.connect(STORE)
+    try:
+        database.executescript(statement)
+    finally:
+        database.close()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda whole: write(STORE, b"not a database at all"), "is damaged"),
+        (lambda whole: write(STORE, whole[: len(whole) // 2]), "is damaged"),
+        (lambda whole: write(STORE, whole[:8192] + b"\xff" * 4096 + whole[12288:]), "is damaged"),
+        (lambda whole: run_sql("PRAGMA user_version = 99"), "newer kernelcup"),
+        (lambda whole: run_sql("PRAGMA application_id = 0"), "another program's"),
+    ],
+)
+def test_a_store_that_cannot_be_trusted_is_refused_and_left_untouched(spoil, complaint):
+    fill(make_run())
+    spoil(STORE.read_bytes())
+    before = STORE.read_bytes()
+    for words in (["leaderboard"], ["--task", BLEND, "--sub", PLAIN, "--device", "cpu"]):
+        error = cli(*words, expect=2).stderr
+        assert "kernelcup.db" in error and complaint in error
+    assert STORE.read_bytes() == before
+
+
+def test_a_run_that_cannot_be_saved_is_still_shown():
+    fill(make_run())
+    run_sql("CREATE TRIGGER full BEFORE INSERT ON runs BEGIN SELECT * FROM no_room; END")
+    result = cli("--task", BLEND, "--sub", PLAIN, "--device", "cpu", "--json", "run.json", expect=2)
+    assert "not saved" in result.stderr and "Saved as" not in result.stdout
+    assert json.loads(Path("run.json").read_text())["verdict"] == "accepted"
+
+
+def test_stored_runs_cannot_be_changed():
+    fill(make_run())
+    for statement in ("UPDATE runs SET score_us = 1", "DELETE FROM details"):
+        with pytest.raises(sqlite3.IntegrityError, match="immutable"):
+            run_sql(statement)
+
+
+def test_a_later_format_migrates_a_store_and_keeps_its_runs(monkeypatch):
+    (run,) = fill(make_run())
+    monkeypatch.setattr(store, "MIGRATIONS", [*store.MIGRATIONS, ["CREATE TABLE teams (name TEXT)"]])
+    with Store(STORE) as migrated:
+        assert migrated.load(run.id) == run
+    run_sql("SELECT * FROM teams")
+
+
+def test_reading_creates_no_store():
+    assert cli_json("leaderboard") == {"boards": []} and not STORE.exists()

@@ -1,0 +1,143 @@
+"""Many entries at once, here and through a scheduler, and the Python API."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kernelcup
+from kernelcup.store import Store
+from support import BLEND, DEVICES, PLAIN, ROOT, RUNNER, VERDICTS, cli, cli_json, sleeper, wait_until, write
+
+GOOD = PLAIN.read_text()
+SWEEP = ("sweep", "--task", BLEND)
+
+
+def stored():
+    with Store(Path("kernelcup.db")) as store:
+        return store.history()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_sweep_gives_every_entry_one_result_and_judges_a_source_once(device):
+    write("entries/a.py", GOOD)
+    write("entries/b.py", GOOD)
+    write("entries/binary.py", b"\0\1\2")
+    write("entries/notes.md", "Not an entry.")
+    write("entries/team/submission.py", (VERDICTS / "survive/segfaults.py").read_text())
+    lines = [
+        {"source": sleeper(0), "author": "bo"},
+        {"files": {"../x.py": ""}},
+        {"source": "import absent", "name": "c"},
+    ]
+    stream = "\n".join([*map(json.dumps, lines), "", "{broken"])
+    words = [*SWEEP, "entries", "-", "--device", device]
+
+    result = cli(*words, "--json", "-", stdin=stream)
+
+    runs, summary = json.loads(result.stdout).values()
+    assert [(run["name"], run["verdict"]) for run in runs] == [
+        ("a.py", "accepted"),
+        ("b.py", "accepted"),
+        ("binary.py", "compile_error"),
+        ("team", "runtime_error"),
+        ("stdin:1", "accepted"),
+        ("stdin:2", "compile_error"),
+        ("c", "compile_error"),
+        ("stdin:5", "compile_error"),
+    ]
+    assert runs[0]["score_us"] == runs[1]["score_us"] and runs[4]["author"] == "bo"
+    assert summary["fast_p"]["0"] == 3 / 8
+    assert all(text in result.stderr for text in ("3 accepted", "fast_1", "No module named 'absent'", "rank"))
+    assert [run["id"] for run in cli_json(*words, stdin=stream)["results"]] == [run["id"] for run in runs]
+    assert len(stored()) == 8
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_sweep_resumes(stop):
+    for number in range(5):
+        write(f"entries/{number}.py", f"{GOOD}\nimport time\ntime.sleep(0.4)  # {number}\n")
+    words = [*SWEEP, "entries", "--mode", "test", "--device", "cpu"]
+    with subprocess.Popen([*RUNNER, *words]) as sweep:
+        finished = wait_until(stored)
+        sweep.send_signal(stop)
+    assert sweep.returncode and len(stored()) < 5
+
+    ids = [run["id"] for run in cli_json(*words)["results"]]
+    assert finished[-1].id == ids[0] and len(set(ids)) == len(stored()) == 5
+
+
+def test_stored_entries_are_judged_again_after_their_task_changes():
+    shutil.copytree(BLEND, "tasks/blend")
+    with kernelcup.Judge("blend", device="cpu", store="kernelcup.db") as judge:
+        sources = {"ada": GOOD, "bo": GOOD.replace("tanh(x)", "tanh(x[:32])"), "cy": sleeper(0)}
+        runs = [judge.run(source, kernelcup.Options(author=author)) for author, source in sources.items()]
+    cli("withdraw", runs[2].id, "--reason", "late")
+    write("tasks/blend/task.yml", (BLEND / "task.yml").read_text().replace("16", "40"))
+
+    again = cli_json("rejudge", "--task", "blend", "--device", "cpu")["results"]
+
+    assert [(run["author"], run["verdict"]) for run in again] == [("ada", "accepted"), ("bo", "wrong_answer")]
+    assert [len(board["rows"]) for board in cli_json("leaderboard")["boards"]] == [1, 2]
+
+
+def test_the_api_takes_strings_and_paths_and_answers_in_order():
+    with kernelcup.Judge(BLEND, device="cpu") as judge:
+        one = judge.run(GOOD)
+        many = list(judge.sweep([sleeper(0.01), "not python", PLAIN]))
+    assert isinstance(one, kernelcup.Run) and one.verdict is kernelcup.Verdict.ACCEPTED
+    assert [run.verdict for run in many] == ["accepted", "compile_error", "accepted"]
+    assert not list(Path().iterdir())
+
+
+@contextlib.contextmanager
+def cluster(workers):
+    """A real scheduler, and workers in processes of their own."""
+    distributed = pytest.importorskip("distributed")
+    settings = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "harness"), *sys.path])}
+    with contextlib.ExitStack() as stack:
+        local = distributed.LocalCluster(
+            n_workers=0, host="127.0.0.1", protocol="tcp", dashboard_address="127.0.0.1:0"
+        )
+        address = stack.enter_context(local).scheduler_address
+        options = [
+            "--resources",
+            "GPU=1",
+            "--nthreads",
+            "1",
+            "--no-nanny",
+            "--no-dashboard",
+            "--host",
+            "127.0.0.1",
+        ]
+        options += ["--dashboard-address", "127.0.0.1:0"]
+        command = [sys.executable, "-m", "distributed.cli.dask_worker", address, *options]
+        processes = [stack.enter_context(subprocess.Popen(command, env=settings)) for _ in range(workers)]
+        for process in processes:
+            stack.callback(process.kill)
+        wait_until(lambda: len(local.scheduler.workers) == workers)
+        yield address, processes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_entry_has_exactly_one_result_when_a_worker_is_killed_midway(device):
+    for number in range(8):
+        ending = "os._exit(1)" if number == 5 else ""
+        write(f"entries/{number}.py", f"{GOOD}\nimport os, time\ntime.sleep(0.4)  # {number}\n{ending}\n")
+    with cluster(workers=2) as (address, workers):
+        words = [*SWEEP, "entries", "--device", device, "--scheduler", address, "--json", "swept.json"]
+        with subprocess.Popen([*RUNNER, *words]) as sweep:
+            wait_until(stored)
+            workers[0].kill()
+            assert len(stored()) < 8
+
+    assert sweep.returncode == 0
+    verdicts = [run["verdict"] for run in json.loads(Path("swept.json").read_text())["results"]]
+    assert verdicts == ["accepted"] * 5 + ["compile_error"] + ["accepted"] * 2
+    assert sorted(run.name for run in stored()) == [f"{number}.py" for number in range(8)]

@@ -1,0 +1,152 @@
+"""Writing, reading and checking tasks."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kernelcup import InputError, Mode
+from kernelcup.readers.catalog import find_task
+from support import BLEND, DEVICES, PLAIN, ROOT, cli, cli_json, write
+
+BUNDLED = sorted(path.name for path in (ROOT / "tasks").iterdir())
+TASK_YML = (BLEND / "task.yml").read_text()
+REFERENCE = (BLEND / "reference.py").read_text()
+
+
+def variant(name="blend", **files):
+    """A copy of the blend task, with `task_yml` or `reference_py` replaced."""
+    shutil.copytree(BLEND, name, dirs_exist_ok=True)
+    for file, content in files.items():
+        write(Path(name, file.replace("_", ".")), content)
+    return Path(name)
+
+
+def test_a_new_task_is_sound_and_reaches_a_board_in_three_commands():
+    cli("new", "gated")
+    assert "gated is sound" in cli("check-task", "gated", "--device", "cpu").stdout
+    cli("--sub", "reference/gated/baseline.py", "--device", "cpu")
+    assert [board["task"] for board in cli_json("leaderboard")["boards"]] == ["gated"]
+    assert "exists already" in cli("new", "gated", expect=2).stderr
+    assert "cannot name a task" in cli("new", "../outside", expect=2).stderr
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_new_tasks_starter_is_accepted(judge, device):
+    cli("new", "gated")
+    assert judge(Path("reference/gated/starter.py"), "gated", device).verdict == "accepted"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", BUNDLED)
+def test_every_bundled_task_is_sound(session_on, name, device):
+    findings = session_on(device).audit(find_task(name)).findings
+    assert len(findings) >= 8 and [str(finding) for finding in findings if not finding.passed] == []
+
+
+def test_check_task_fails_a_tolerance_that_zeros_pass():
+    loose = variant(reference_py=REFERENCE.replace("atol=1e-4", "atol=10"))
+    assert "FAILED  an output of zeros fails" in cli("check-task", loose, "--device", "cpu", expect=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flaw"),
+    [
+        ("manual_seed(seed)", "manual_seed(0)", "another seed gives another input"),
+        ("manual_seed(seed)", "manual_seed(__import__('time').time_ns())", "one seed gives one input"),
+        ('torch.tanh(x) * settings["weight"]', "x", "an echoed input fails"),
+        ('torch.tanh(x) * settings["weight"]', "x * 1e-6 + 3", "a constant fails"),
+        ("torch.tanh(x)", "torch.log(x)", "the reference is finite"),
+        (
+            "torch.tanh(x)",
+            "torch.tanh(x) + __import__('time').time_ns() % 997",
+            "the reference passes its own check",
+        ),
+    ],
+)
+def test_an_unsound_task_is_found_out(session_on, old, new, flaw):
+    findings = session_on("cpu").audit(find_task(variant(reference_py=REFERENCE.replace(old, new)))).findings
+    assert flaw in {finding.check for finding in findings if not finding.passed}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict", "cause"),
+    [
+        ("torch.tanh(x)", "torch.log(x)", "task_error", "contains NaN"),
+        ("torch.tanh(x)", "x / None", "task_error", 'File "reference.py", line'),
+        ("import torch", "import aiter_kernels, torch", "unsupported", "needs the package `aiter_kernels`"),
+        ("torch.empty_like(x)", "torch.empty_like(x).cuda()", "unsupported", "needs a CUDA GPU"),
+        ("torch.tanh(x)", "torch.empty(1 << 50)", "unsupported", "not the entry's fault"),
+        ("torch.tanh(x)", "__import__('time').sleep(60)", "task_error", "ran for over 1 s"),
+    ],
+)
+def test_a_tasks_fault_is_never_the_entrants(judge, old, new, verdict, cause):
+    limit = "test_timeout: 1\n" if "sleep" in new else ""
+    task = variant(reference_py=REFERENCE.replace(old, new), task_yml=TASK_YML + limit)
+    run = judge(PLAIN, task, mode=Mode.TEST)
+    assert run.verdict == verdict and cause in run.message
+
+
+def test_a_task_saved_another_way_is_the_same_task():
+    def saved(text):
+        return b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()
+
+    commented = f'"""Größe."""\n# a remark\n{REFERENCE}'.replace('"weight"', "'weight'")
+    listed = TASK_YML.replace("{rows: 3}", '{rows: "3", seed: 5}  # small')
+    other = variant("my tâsks/blend", reference_py=saved(commented), task_yml=saved(listed))
+    assert find_task(other).version == find_task(BLEND).version
+    assert find_task("BLEND", [other.parent]).name == "blend"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"reference_py": REFERENCE.replace("1e-4", "1e-3")},
+        {"task_yml": TASK_YML.replace("32", "33")},
+        {"task_yml": TASK_YML.replace("geom", "mean")},
+    ],
+)
+def test_a_change_of_meaning_is_a_new_version(files):
+    assert find_task(variant(**files)).version != find_task(BLEND).version
+
+
+@pytest.mark.parametrize(
+    ("spelling", "value"),
+    [("2e-2", 0.02), ('"0.02"', 0.02), ("False", False), ('"false"', False), ("wide", "wide")],
+)
+def test_a_value_means_what_was_meant(spelling, value):
+    (case,) = find_task(variant(task_yml=f"tests:\n  - rows: {spelling}\n")).tests
+    assert case["rows"] == value and type(case["rows"]) is type(value)
+
+
+BOMB = "a: &a [1,1,1,1,1,1,1,1]\n" + "".join(
+    f"{b}: &{b} [{f'*{a},' * 8}]\n" for a, b in zip("abcdefghi", "bcdefghij", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("task_yml", "complaint"),
+    [
+        (
+            TASK_YML.replace("benchmarks", "benchmark"),
+            r"task.yml:6: unknown key `benchmark`. Did you mean 'benchmarks'",
+        ),
+        (
+            TASK_YML.replace("{rows: 16}", "{row: 16}"),
+            r"task.yml:5: .* no parameter `row`. Did you mean 'rows'",
+        ),
+        (TASK_YML.replace("  - {rows: 16}", "\t- {rows: 16}"), r"task.yml:5: .* tab"),
+        (TASK_YML.replace("geom", "fastest"), r"task.yml:2: in `ranking_by`"),
+        (TASK_YML + "tests: []\n", r"task.yml:8: `tests` is given twice"),
+        (f"```yaml\n{TASK_YML}```\n", r"task.yml:1: .* Markdown fence"),
+        ("", r"task.yml:1: expected keys"),
+        ("description: nothing\n", r"no `tests` and no `benchmarks`"),
+        (TASK_YML + "#" * 300_000, r"over the limit of 256 KiB"),
+        (BOMB, r"expands to over"),
+        ("tests: " + "[" * 100, r"nested over 32 levels"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_faulty_task_file_is_refused_with_its_place(task_yml, complaint):
+    with pytest.raises(InputError, match=complaint):
+        find_task(variant(task_yml=task_yml))
