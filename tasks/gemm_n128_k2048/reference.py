@@ -20,6 +20,11 @@ def ref_kernel(data: input_t) -> output_t:
     return (a.float() @ b.float().T).half()
 
 
+def allocate_outputs(data: input_t) -> list[output_t]:
+    """For FlashInfer solutions that take their output as an argument."""
+    return [data[0].new_empty(len(data[0]), len(data[1]))]
+
+
 def work(M: int) -> tuple[int, int]:
     """The FLOPs of the product, and the bytes of each matrix moved once."""
     return 2 * M * N * K, 2 * (M * K + N * K + M * N)

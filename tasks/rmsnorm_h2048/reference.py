@@ -22,6 +22,11 @@ def ref_kernel(data: input_t) -> output_t:
     return (x * inverse_rms * weight.float()).to(torch.bfloat16)
 
 
+def allocate_outputs(data: input_t) -> list[output_t]:
+    """For FlashInfer solutions that take their output as an argument."""
+    return [torch.empty_like(data[0])]
+
+
 def work(batch_size: int) -> tuple[int, int]:
     """The FLOPs (a square, a sum and two products an element), and the bytes of each tensor moved once."""
     return 4 * batch_size * HIDDEN, 2 * (2 * batch_size + 1) * HIDDEN

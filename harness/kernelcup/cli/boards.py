@@ -12,7 +12,7 @@ from kernelcup.ranking import standings
 from kernelcup.report.boards import boards_as_csv, boards_as_markdown, show_boards
 from kernelcup.store import Store
 
-TABLE_ROWS = 25
+TABLE_ROWS = 20
 
 
 @click.command()

@@ -50,7 +50,7 @@ def doctor(device: str, store_path: Path, json_path: Path | None) -> None:
         "store": _describe_store(store_path),
         "trial": f"{trial.verdict} in {trial.duration_s:.1f} s",
     }
-    output.terminal.table(Grid(["check", "found"], findings.items()))
+    output.terminal.table(Grid(["check", "found"], list(findings.items())))
     output.terminal.block(trial.message)
     output.json({"findings": findings, "environment": trial.environment})
     sys.exit(0 if trial.verdict is Verdict.ACCEPTED else 3)

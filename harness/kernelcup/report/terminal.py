@@ -2,9 +2,10 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -15,7 +16,6 @@ from kernelcup.report import text
 if TYPE_CHECKING:
     from kernelcup.protocol.jobs import Progress
 
-UNWRAPPED = 10_000
 STAGES = {
     "waiting": "Waiting for another run on this GPU",
     "loading": "Loading",
@@ -29,42 +29,55 @@ STAGES = {
 class Grid(NamedTuple):
     headers: Sequence[str]
     """One that begins with `>` is aligned to the right."""
-    rows: Iterable[Sequence[str]]
+    rows: Sequence[Sequence[str]]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [header.startswith(">") for header in self.headers]
+
+    def cells(self, escape: Callable[[str], str]) -> list[list[str]]:
+        """The headers, then the rows."""
+        lines = [[header.removeprefix(">") for header in self.headers], *self.rows]
+        return [[escape(cell) for cell in line] for line in lines]
+
+    def plain(self) -> str:
+        columns = []
+        for cells, is_number in zip(zip(*self.cells(text.one_line), strict=True), self.numeric, strict=True):
+            width = max(map(cell_len, cells))
+            padded = ((cell, " " * (width - cell_len(cell))) for cell in cells)
+            columns.append([gap + cell if is_number else cell + gap for cell, gap in padded])
+        return "".join("  ".join(line).rstrip() + "\n" for line in zip(*columns, strict=True))
 
     def markdown(self) -> str:
-        rule = ["--:" if header.startswith(">") else "---" for header in self.headers]
-        lines = [[header.removeprefix(">") for header in self.headers], *self.rows]
-        cells = [[text.markdown(cell) for cell in line] for line in lines]
-        return "\n".join(f"| {' | '.join(line)} |" for line in [cells[0], rule, *cells[1:]])
+        headers, *rows = self.cells(text.markdown)
+        rule = ["--:" if is_number else "---" for is_number in self.numeric]
+        return "\n".join(f"| {' | '.join(line)} |" for line in [headers, rule, *rows])
 
 
 class Terminal:
     def __init__(self, stderr: bool = False) -> None:
-        is_live = (sys.stderr if stderr else sys.stdout).isatty()
-        self.console = Console(
-            stderr=stderr, width=None if is_live else UNWRAPPED, markup=False, highlight=False, emoji=False
-        )
+        self._is_live = (sys.stderr if stderr else sys.stdout).isatty()
+        self._console = Console(stderr=stderr, force_terminal=self._is_live)
 
     def line(self, content: str = "", style: str = "") -> None:
-        self.console.print(Text(text.one_line(content), style), soft_wrap=True)
+        self._console.print(Text(text.one_line(content), style), soft_wrap=True)
 
     def block(self, content: str, style: str = "") -> None:
         """Indented, so that no line of it can pass for one of ours."""
         for line in text.printable(content).splitlines():
-            self.console.print(Text(f"  {line}", style), soft_wrap=True)
+            self._console.print(Text(f"  {line}", style), soft_wrap=True)
 
     def table(self, grid: Grid) -> None:
+        if not self._is_live:
+            self._console.file.write(grid.plain())
+            return
         table = Table(box=None, pad_edge=False, header_style="bold dim")
-        for header in grid.headers:
-            is_number = header.startswith(">")
-            name = Text(text.one_line(header.removeprefix(">")))
-            table.add_column(name, justify="right" if is_number else "left", overflow="fold")
-        for row in grid.rows:
-            table.add_row(*(Text(text.one_line(cell)) for cell in row))
-        for line in self.console.render_lines(table, pad=False):
-            padded = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-            padded.rstrip()
-            self.console.print(padded, soft_wrap=True)
+        headers, *rows = grid.cells(text.one_line)
+        for header, is_number in zip(headers, grid.numeric, strict=True):
+            table.add_column(Text(header), justify="right" if is_number else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*map(Text, row))
+        self._console.print(table)
 
 
 def verdict_style(verdict: Verdict) -> str:

@@ -118,7 +118,9 @@ def _environment(device: Device) -> dict[str, str]:
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(folder).resolve()) for folder in folders)
     environment |= FIXED_VARIABLES | {"CUDA_VISIBLE_DEVICES": device.uuid or ""}
     if device.capability:
-        environment["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*device.capability)
+        # Named, so that a rehearsal without the GPU builds the same thing.
+        architecture = "{}.{}".format(*device.capability)
+        environment |= dict.fromkeys(("TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST"), architecture)
     else:
         environment["TRITON_INTERPRET"] = "1"
     return environment

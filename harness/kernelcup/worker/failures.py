@@ -40,7 +40,7 @@ def _classify(error: BaseException, folder: Path, on_gpu: bool, loading: bool) -
         return error.cause, str(error)
     if isinstance(error, BadOutput):
         return "output", str(error)
-    if _raised_in(error, "torch/utils/cpp_extension.py"):
+    if _raised_in(error, "torch/utils/cpp_extension.py") or _raised_in(error, "tvm_ffi/cpp/"):
         return _failed_extension(error, folder, on_gpu)
     message = own_traceback(error, folder)
     if is_out_of_memory(error):

@@ -1,6 +1,7 @@
 """Watches the libraries that an entry uses: for builds, and for Triton's interpreter."""
 
 import functools
+import importlib.util
 import subprocess
 import sys
 import threading
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def watch_builds(notify: Callable[[bool], None]) -> None:
+def watch_builds(notify: Callable[[bool], None], with_tvm_ffi: bool) -> None:
     """Calls `notify(True)` when a compiler starts, and `notify(False)` when the last one ends."""
     import triton.compiler
     from torch.utils import cpp_extension
@@ -46,6 +47,10 @@ def watch_builds(notify: Callable[[bool], None]) -> None:
 
     cpp_extension._run_ninja_build = watched(run_ninja_quietly)
     triton.compiler.compile = watched(triton.compiler.compile)
+    if with_tvm_ffi and importlib.util.find_spec("tvm_ffi"):
+        import tvm_ffi.cpp
+
+        tvm_ffi.cpp.load = watched(tvm_ffi.cpp.load)
 
 
 def watch_interpreter(notify: Callable[[], None]) -> None:

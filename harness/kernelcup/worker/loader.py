@@ -117,14 +117,12 @@ def _build_with_tvm_ffi(entry: Entry, folder: Path) -> object:
         raise Refusal("hardware", "The entry needs apache-tvm-ffi: install the `tvm-ffi` extra.") from None
 
     sources = _sources(entry, folder)
-    try:
-        return tvm_ffi.cpp.load(
-            MODULE_NAME,
-            cpp_files=[source for source in sources if not source.endswith(".cu")],
-            cuda_files=[source for source in sources if source.endswith(".cu")],
-            extra_include_paths=[str(folder)],
-            extra_ldflags=["-lcuda", "-lcublas"] if any(name.endswith(".cu") for name in sources) else [],
-            build_directory=str(folder.parent / "tvm_ffi"),
-        )
-    except RuntimeError as error:
-        raise Refusal("build", f"The build failed:\n{error}") from None
+    cuda_sources = [source for source in sources if source.endswith(".cu")]
+    return tvm_ffi.cpp.load(
+        MODULE_NAME,
+        cpp_files=[source for source in sources if source not in cuda_sources],
+        cuda_files=cuda_sources,
+        extra_include_paths=[str(folder)],
+        extra_ldflags=["-lcuda", "-lcublas"] if cuda_sources else [],
+        build_directory=str(folder.parent / "tvm_ffi"),
+    )

@@ -35,8 +35,7 @@ def serve(connection: socket.socket, home: Path) -> None:
     try:
         first = channel.receive()
         if isinstance(first, calls.Rehearse):
-            _install(first.load, sources)
-            hooks.watch_builds(lambda active: channel.send(calls.Building(active)))
+            _install(first.load, sources, channel)
             rehearse(first, sources)
             channel.send(calls.Loaded())
         elif isinstance(first, calls.Start):
@@ -45,10 +44,11 @@ def serve(connection: socket.socket, home: Path) -> None:
         pass
 
 
-def _install(load: calls.Load, sources: Path) -> None:
+def _install(load: calls.Load, sources: Path, channel: Channel[calls.Request]) -> None:
     lay_out(load.task_files, Path.cwd())
     sys.path.insert(0, str(Path.cwd()))
     lay_out(load.entry.files, sources)
+    hooks.watch_builds(lambda active: channel.send(calls.Building(active)), load.entry.binding == "tvm-ffi")
 
 
 def _echo(data: torch.Tensor) -> torch.Tensor:
@@ -105,8 +105,7 @@ class Worker:
         os.close(descriptor)
 
     def _load(self, request: calls.Load) -> None:
-        _install(request, self._sources)
-        hooks.watch_builds(lambda active: self._channel.send(calls.Building(active)))
+        _install(request, self._sources, self._channel)
         if not self._on_gpu:
             hooks.watch_interpreter(lambda: setattr(self, "_stand_in", "interpreter"))
         if not self._on_gpu or torch.cuda.get_device_capability() < fp4.FIRST_NATIVE_CAPABILITY:
