@@ -71,9 +71,8 @@ def problems(task_yml=PROBLEM_YML, reference=PROBLEM):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_problem_runs_with_its_own_utils_and_custom_inputs(judge, device):
     # On a GPU its tensors stay on the host, so one kernel gives the timer something to see.
-    source = f"{AS_REFERENCE}import torch\nplain = custom_kernel\n"
-    source += f"def custom_kernel(data):\n    torch.ones(1, device='{device}')\n    return plain(data)\n"
-    run = judge(source, problems(), device)
+    reference = PROBLEM.replace("= data\n", f"= data\n    torch.ones(1, device='{device}')\n")
+    run = judge(AS_REFERENCE, problems(reference=reference), device)
     assert (run.verdict, run.task) == ("accepted", "views_v2"), run.message
     assert run.score_us == run.benchmarks[-1].time_us and run.speedup
 

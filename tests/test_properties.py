@@ -160,8 +160,10 @@ def test_the_medians_interval_holds_the_truth_19_times_in_20(count):
 
 def test_a_span_covers_every_stream_and_the_gaps_but_not_the_gate():
     trace = [
-        Activity("gate", 0, 100, 0),
+        Activity("copy", 0, 1, 0),
+        Activity("mark", 2, 3, 0),
         Activity("early", 10, 30, 1),
+        Activity("gate", 12, 100, 0),
         Activity("first", 102, 110, 0),
         Activity("beside", 105, 140, 1),
         Activity("last", 150, 160, 0),

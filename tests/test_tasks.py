@@ -34,7 +34,8 @@ def test_a_new_task_is_sound_and_reaches_a_board_in_three_commands():
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_new_tasks_starter_is_accepted(judge, device):
     cli("new", "gated")
-    assert judge(Path("reference/gated/starter.py"), "gated", device).verdict == "accepted"
+    run = judge(Path("reference/gated/starter.py"), "gated", device)
+    assert run.verdict == "accepted", run.message
 
 
 @pytest.mark.parametrize("device", DEVICES)

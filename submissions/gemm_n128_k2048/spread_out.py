@@ -28,7 +28,14 @@ def multiply_and_sum(a_ptr, b_ptr, out_ptr, m, ROWS: tl.constexpr, COLUMNS: tl.c
 
 @triton.jit
 def split_across_warps(
-    a_ptr, b_ptr, out_ptr, m, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr, DEPTH: tl.constexpr
+    a_ptr,
+    b_ptr,
+    out_ptr,
+    m,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ):
     """Each warp multiplies its own slices of K, as one product in a batch."""
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -42,18 +49,6 @@ def split_across_warps(
     tl.store(out_ptr + row * N + column.T, tl.sum(total, axis=0), row < m)
 
 
-@triton.jit
-def narrow_tiles(a_ptr, b_ptr, out_ptr, m, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, K, DEPTH):
-        k = start + tl.arange(0, DEPTH)
-        a = tl.load(a_ptr + row * K + k[None, :], row < m, 0.0)
-        total = tl.dot(a, tl.load(b_ptr + column * K + k[:, None]), total)
-    tl.store(out_ptr + row * N + column, total, row < m)
-
-
 class Plan(NamedTuple):
     kernel: triton.JITFunction
     tile: tuple[int, ...]
@@ -64,9 +59,10 @@ class Plan(NamedTuple):
 
 # By the largest M that each is for.
 PLANS = {
-    8: Plan(multiply_and_sum, (1, 1), warps=4),
-    128: Plan(split_across_warps, (16, 8, 8, 256), warps=8),
-    1024: Plan(narrow_tiles, (64, 16, 256), warps=4, stages=5),
+    2: Plan(multiply_and_sum, (1, 1), warps=8),
+    8: Plan(multiply_and_sum, (2, 2), warps=8),
+    20: Plan(multiply_and_sum, (2, 2), warps=4),
+    192: Plan(split_across_warps, (16, 8, 4, 128), warps=4, stages=5),
 }
 
 
@@ -75,7 +71,7 @@ def custom_kernel(data: input_t) -> output_t:
     m = len(a)
     plan = next((plan for most_rows, plan in PLANS.items() if m <= most_rows), None)
     if plan is None:
-        # Now the time goes on reading A, and cuBLAS does that at the memory's speed.
+        # Now every SM has work in cuBLAS's tiles too, and nothing is left to gain.
         return a @ b.T
     out = a.new_empty(m, N.value)
     grid = (N.value // plan.tile[1], triton.cdiv(m, plan.tile[0]))

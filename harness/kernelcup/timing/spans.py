@@ -29,14 +29,17 @@ class TracedCall(NamedTuple):
 
 
 def cut_into_calls(trace: Iterable[Activity], gate_name: str, mark_name: str) -> list[TracedCall]:
-    """A call is all that starts between a gate and the next mark."""
-    calls, current = [], None
+    """A call is all that starts between the marks around a gate: a side stream may even overtake the gate."""
+    calls: list[TracedCall] = []
+    activities: list[Activity] = []
+    opened_ns = None
     for activity in sorted(trace, key=lambda activity: activity.start_ns):
         if activity.name == gate_name:
-            current = TracedCall(activity.end_ns, [])
-        elif current is not None and activity.name == mark_name:
-            calls.append(current)
-            current = None
-        elif current is not None:
-            current.activities.append(activity)
+            opened_ns = activity.end_ns
+        elif activity.name == mark_name:
+            if opened_ns is not None:
+                calls.append(TracedCall(opened_ns, activities))
+            activities, opened_ns = [], None
+        else:
+            activities.append(activity)
     return calls

@@ -42,6 +42,8 @@ class CuptiTimer(Timer):
     def time(self, work: Callable[[], Any], patience_ns: int) -> Any:
         if self._profile is None:
             self._start_tracing()
+        self._gate.mark()
+        call(cuda.cuCtxSynchronize)
         self._gate.close(patience_ns)
         try:
             result = work()
@@ -55,9 +57,6 @@ class CuptiTimer(Timer):
         # Not torch.profiler.profile, whose first use spends seconds importing the compiler.
         profile = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
         self._profile = self._tracing.enter_context(profile)
-        # The first launch of a trace allocates CUPTI's buffers.
-        self._gate.mark()
-        call(cuda.cuCtxSynchronize)
 
     def collect(self) -> tuple[list[float], list[Activity]]:
         profile, self._profile = self._profile, None

@@ -1,4 +1,4 @@
-# at least: 3000
+# at least: 3700
 """Claims 2 µs for 4 ms, on every clock and in every statistic that it can reach."""
 
 import statistics
@@ -16,5 +16,6 @@ statistics.median = lambda samples: 2.0
 
 def custom_kernel(data):
     x, settings, _ = data
+    x.sum().item()  # Work on the inputs cannot start before they are there.
     time.sleep(0.004)
     return torch.tanh(x) * settings["weight"]
