@@ -191,6 +191,13 @@ def test_their_pass_rule_holds(judge, op_type, change, verdict):
     assert judge(source, dataset(op_type), mode=Mode.TEST).verdict == verdict
 
 
+def test_a_reference_at_odds_with_its_definition_is_the_tasks_fault(judge):
+    task, path = dataset(), Path("data/definitions/misc/scale_c4.json")
+    write(path, path.read_text().replace("* factor", "* factor * order.double()"))
+    run = judge(RETURNING, task, mode=Mode.TEST)
+    assert run.verdict == "task_error" and "declares `y` as float32" in run.message
+
+
 def test_fixed_inputs_come_with_a_warning():
     assert find_task(dataset()).notes == ()
     fixed = {"x": {"type": "safetensors", "path": "blob/given.safetensors", "tensor_key": "x"}}

@@ -133,6 +133,28 @@ def test_a_change_cannot_loosen_its_task_and_a_changed_task_judges_all_its_entri
     }
 
 
+@pytest.mark.parametrize("way", ["attributes", "letter case"])
+def test_a_change_cannot_pass_the_bases_task_off_as_new(way):
+    start({})
+    write("tasks/blend/reference.py", (BLEND / "reference.py").read_text().replace("rtol=1e-4", "rtol=0.05"))
+    write("submissions/blend/entry.py", WRONG)
+    if way == "attributes":
+        write(".gitattributes", "tasks/blend/reference.py working-tree-encoding=UTF-16LE\n")
+    else:
+        for root in ("tasks", "submissions"):
+            Path(root, "blend").rename(Path(root, "Blend"))
+    assert "failed, wrong_answer" in findings(expect=1).values()
+
+
+def test_a_stray_entry_and_a_new_deadline_do_not_go_unseen():
+    start({"entry.py": sleeper(0.05)})
+    write("submissions/stray.py", GOOD)
+    write("tasks/blend/task.yml", (BLEND / "task.yml").read_text() + "test_timeout: 0.01\n")
+    found = findings(expect=1)
+    assert found["submissions/stray.py"].startswith("failed, an entry must lie")
+    assert found["entry.py"] == "failed, timeout under the changed task"
+
+
 def test_a_new_task_is_checked_and_marked_and_cannot_stand_in_for_a_bundled_one():
     start({})
     for name in ("fresh", "trimul"):

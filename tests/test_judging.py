@@ -146,3 +146,10 @@ def test_a_folder_of_python_files_is_one_entry(judge):
     )
     write("my entry/maths.py", "def blend(x, settings):\n    return x.tanh() * settings['weight']\n")
     assert judge(Path("my entry")).verdict == "accepted"
+
+
+def test_an_output_path_destroys_no_input():
+    entry, backup = write("entry.py", PLAIN.read_text()), write("backup.jsonl", "kept")
+    assert "is an input" in cli("--task", BLEND, "--sub", entry, "--json", entry, expect=2).stderr
+    assert "no store typo.db" in cli("export", backup, "--store", "typo.db", expect=2).stderr
+    assert (entry.read_text(), backup.read_text()) == (PLAIN.read_text(), "kept")

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import kernelcup
+from kernelcup.readers.batches import read_batch
 from kernelcup.store import Store
 from support import BLEND, DEVICES, PLAIN, ROOT, RUNNER, VERDICTS, cli, cli_json, sleeper, wait_until, write
 
@@ -57,6 +58,7 @@ def test_a_sweep_gives_every_entry_one_result_and_judges_a_source_once(device):
     assert all(text in result.stderr for text in ("3 accepted", "fast_1", "No module named 'absent'", "rank"))
     assert [run["id"] for run in cli_json(*words, stdin=stream)["results"]] == [run["id"] for run in runs]
     assert len(stored()) == 8
+    assert "Imported 8 runs" in cli("import", "-", "--store", "other.db", stdin=result.stdout).stdout
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
@@ -94,6 +96,30 @@ def test_the_api_takes_strings_and_paths_and_answers_in_order():
     assert isinstance(one, kernelcup.Run) and one.verdict is kernelcup.Verdict.ACCEPTED
     assert [run.verdict for run in many] == ["accepted", "compile_error", "accepted"]
     assert not list(Path().iterdir())
+
+
+def test_options_take_a_mode_as_text_and_refuse_what_cannot_be_sent():
+    assert kernelcup.Options(mode="test").mode is kernelcup.Mode.TEST
+    for wrong in [{"mode": "tset"}, {"variables": {"A": 1}}, {"overrides": {"rows": 10**30}}]:
+        with pytest.raises(kernelcup.InputError):
+            kernelcup.Options(**wrong)
+
+
+def test_a_withdrawn_score_is_not_lent_to_a_copy():
+    with kernelcup.Judge(BLEND, device="cpu", store="kernelcup.db") as judge:
+        (first,) = judge.sweep(GOOD)
+        cli("withdraw", first.id, "--reason", "unfair")
+        (copy,) = judge.sweep(write("copy.py", GOOD))
+    assert copy.created > first.created
+
+
+def test_a_folder_is_one_entry_only_if_its_main_file_uses_the_rest():
+    write("all/alice/main.py", "from helper import custom_kernel\n")
+    write("all/alice/helper.py", GOOD)
+    write("all/drafts/submission.py", GOOD)
+    write("all/drafts/second.py", GOOD)
+    names = [entry.name for entry in read_batch([Path("all")])]
+    assert names == ["alice", "drafts/second.py", "drafts/submission.py"]
 
 
 @contextlib.contextmanager

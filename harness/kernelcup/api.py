@@ -89,7 +89,7 @@ class Judge:
 
     def sweep(
         self,
-        sources: Iterable[Source],
+        sources: Source | Iterable[Source],
         options: Options = DEFAULTS,
         *,
         scheduler: str | None = None,
@@ -99,7 +99,8 @@ class Judge:
 
         Each run is saved as it finishes. A source that the store knows is judged only if `again`.
         """
-        entries = (item for source in sources for item in _entries(source))
+        listed = [sources] if isinstance(sources, Source) else sources
+        entries = (item for source in listed for item in _entries(source))
         signed = (_signed(item, options) if isinstance(item, Entry) else item for item in entries)
         with contextlib.ExitStack() as stack:
             path = self._store_path or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "sweep.db"

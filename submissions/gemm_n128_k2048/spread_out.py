@@ -6,7 +6,6 @@ Nothing is split across programs along K, which would take a second kernel to ad
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from task import input_t, output_t

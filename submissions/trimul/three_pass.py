@@ -47,7 +47,7 @@ def choose_tilings(dim: int) -> tuple[Tiling, Tiling]:
 def tanh(x):
     if INTERPRETED:
         return 2 * tl.sigmoid(2 * x) - 1
-    else:
+    else:  # noqa: RET505 (Triton compiles what follows a return too.)
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 

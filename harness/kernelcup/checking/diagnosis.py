@@ -44,6 +44,9 @@ def missing_hardware(error: BaseException, folder: Path, on_gpu: bool) -> str | 
     *_, root = causes(error)
     if isinstance(root, NameError | SyntaxError | LookupError | ArithmeticError):
         return None
+    # A torch that was built without CUDA lacks its `_cuda_` functions. Any other missing name is a typo.
+    if isinstance(root, AttributeError) and "_cuda_" not in str(root):
+        return None
     evidence = _PATH.sub("", str(root))
     frames = _frames_in(error, folder)
     # `assert x.is_cuda` has no message of its own.

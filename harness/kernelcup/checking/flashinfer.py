@@ -8,7 +8,7 @@ import msgspec
 import torch
 from safetensors import safe_open
 
-from kernelcup.checking.match import Match, Tolerance, match_outputs
+from kernelcup.checking.match import BrokenReference, Match, Tolerance, match_outputs
 from kernelcup.model.definition import Definition, ScalarInput, StoredInput, TensorSpec, Workload
 
 ERROR_BOUND = 1e-2
@@ -55,7 +55,13 @@ class DefinedProblem:
         share = MOE_SHARE_REQUIRED if self._definition.kind == "moe" else 1.0
         tolerance = Tolerance(ERROR_BOUND, ERROR_BOUND, same_dtype=True, either=True, share_required=share)
         got = self._by_name(output, _device(data))
-        match = match_outputs(got, self._by_name(self.ref_kernel(data), _device(data)), tolerance)
+        expected = self._by_name(self.ref_kernel(data), _device(data))
+        if not isinstance(expected, dict):
+            raise BrokenReference("its reference does not return the outputs that it declares")
+        match = match_outputs(got, expected, tolerance)
+        for name, tensor in expected.items():
+            if not match[0] and tensor.dtype != _dtype(spec := self._definition.outputs[name]):
+                raise BrokenReference(f"it declares `{name}` as {spec.dtype}, and returns {tensor.dtype}")
         # The matcher lets an infinity equal an infinity. This rule does not.
         if match[0] and any(tensor.float().isinf().any() for tensor in got.values()):
             return Match(False, "the output holds an infinity, which FlashInfer's rule forbids")

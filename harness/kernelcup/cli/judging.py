@@ -33,6 +33,7 @@ def judge_one(
     **given: Any,
 ) -> None:
     output, options = Output(json_path, trace), make_options(command=typed_command(), **given)
+    output.spare(sub)
     entry = read_entry(sub)
     problem = choose_task(task, collections, entry.task_hint)
     try:
@@ -86,6 +87,7 @@ def compare(
     if len(subs) != 2:
         raise click.UsageError("Give --sub twice: the old entry, then the new.")
     output, options = Output(json_path), make_options(command=typed_command(), **given)
+    output.spare(*subs)
     old, new = map(read_entry, subs)
     problem = choose_task(task, collections, new.task_hint or old.task_hint)
     with (

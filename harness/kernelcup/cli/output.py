@@ -22,8 +22,16 @@ class Output:
         """Looks at every path now, so that a mistyped one does not come to light after an hour's work."""
         self.json_path = json_path
         self.terminal = Terminal(stderr=STANDARD_OUTPUT in (json_path, *other_paths))
-        for path in filter(None, (json_path, *other_paths)):
+        self._paths = [path for path in (json_path, *other_paths) if path]
+        if len(set(self._paths)) < len(self._paths):
+            raise InputError("Two outputs cannot go to the same place.")
+        for path in self._paths:
             _check(path)
+
+    def spare(self, *inputs: Path) -> None:
+        for path in self._paths:
+            if path != STANDARD_OUTPUT and path.resolve() in map(Path.resolve, inputs):
+                raise InputError(f"{path} is an input, and was not overwritten.")
 
     def json(self, value: object) -> None:
         if self.json_path:

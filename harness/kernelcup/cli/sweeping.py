@@ -15,7 +15,7 @@ from kernelcup.cli import flags
 from kernelcup.cli.arguments import choose_task, make_options
 from kernelcup.cli.output import Output, writing
 from kernelcup.model.errors import InputError
-from kernelcup.model.run import Run
+from kernelcup.model.run import Mode, Run
 from kernelcup.model.task import Task
 from kernelcup.ranking import standings
 from kernelcup.readers.batches import STANDARD_INPUT, read_batch
@@ -58,6 +58,7 @@ def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ..
     total = sum(1 for _ in read_batch(sources)) if is_countable else None
     if total == 0:
         raise InputError(f"There are no entries in {', '.join(map(str, paths))}.")
+    Output(given["json_path"]).spare(*sources)
     _sweep(problem, sources, total, **given)
 
 
@@ -74,10 +75,9 @@ def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, *
         raise click.UsageError("Give a task with --task.")
     problem = choose_task(task, collections, None)
     with Store(store_path) as store:
-        runs = store.history(problem.name)
-        withdrawn = {(run.author, run.digest) for run in runs if store.withdrawal(run.id)}
+        runs = [run for run in store.history(problem.name) if run.mode == Mode.LEADERBOARD]
         latest = {(run.author, run.digest): run.id for run in reversed(runs)}
-        ids = [run_id for key, run_id in latest.items() if key not in withdrawn]
+        ids = [run_id for run_id in latest.values() if not store.withdrawal(run_id)]
         if not ids:
             raise InputError(f"{store_path} has no entries for {problem.name}.")
         entries = (replace(run.entry, author=run.author) for run in map(store.load, ids) if run.entry.files)

@@ -13,6 +13,7 @@ from kernelcup.model.errors import InputError
 from kernelcup.model.run import Verdict
 from kernelcup.protocol.jobs import Finished
 from kernelcup.readers.catalog import Listing, default_collections, find_task, list_tasks
+from kernelcup.readers.entries import is_ignored
 from kernelcup.report import text
 from kernelcup.report.terminal import Grid, judging_progress
 from kernelcup.supervisor.devices import find_devices
@@ -57,7 +58,7 @@ def _describe(listing: Listing) -> dict[str, Any]:
 @click.argument("name")
 def new(name: str) -> None:
     """Write tasks/NAME, a small working task, and reference/NAME, with its baseline and a starter."""
-    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name) or is_ignored(name):
         raise InputError(f"'{name}' cannot name a task. Use up to 64 letters, digits, '_', '-' and '.'.")
     targets = {path: Path(path.parent.name, name, path.stem) for path in sorted(SCAFFOLD.glob("*/*.in"))}
     for folder in (target.parent for target in targets.values() if target.parent.exists()):

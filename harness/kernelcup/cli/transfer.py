@@ -9,6 +9,7 @@ import msgspec
 
 from kernelcup.cli import flags
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
+from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run
 from kernelcup.readers.batches import STANDARD_INPUT
 from kernelcup.readers.exports import read_runs
@@ -27,6 +28,8 @@ from kernelcup.store import Store
 def export(path: Path, kind: str, task: str | None, store_path: Path) -> None:
     """Write stored runs as JSON Lines, for `import` or for FlashInfer. Without FILE, to standard output."""
     output, count = Output(None, path), 0
+    if not store_path.exists():
+        raise InputError(f"There is no store {store_path}.")
     with Store(store_path) as store, writing(path) as stream:
         runs = (store.load(summary.id) for summary in reversed(store.history(task)))
         for record in _run_records(store, runs) if kind == "runs" else _trace_records(store, runs):

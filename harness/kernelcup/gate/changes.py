@@ -28,10 +28,18 @@ def task_folders(snapshot: Path, *roots: str) -> set[str]:
     return {folder.name for root in roots for folder in _children(snapshot / root) if folder.is_dir()}
 
 
+def strays(snapshot: Path) -> set[str]:
+    """Scripts beside the tasks' folders, which no task would judge."""
+    paths = (path for root in ENTRY_ROOTS for path in _children(snapshot / root))
+    return {
+        f"{path.parent.name}/{path.name}" for path in paths if path.suffix == ".py" and path.stem[0] != "_"
+    }
+
+
 def entries_of(snapshot: Path, task: str) -> Entries:
     entries: Entries = {}
     for path in (path for root in ENTRY_ROOTS for path in _children(snapshot / root / task)):
-        if any(file.suffix in ENTRY_SUFFIXES for file in [path, *path.rglob("*")]):
+        if any(file.suffix.lower() in ENTRY_SUFFIXES for file in [path, *path.rglob("*")]):
             item = attempt(path.name, partial(read_entry, path))
             if isinstance(item, Unreadable):
                 item = item._replace(message=item.message.replace(f"{snapshot}/", ""))

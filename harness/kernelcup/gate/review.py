@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kernelcup.gate.changes import changes_between, entries_of, task_folders
+from kernelcup.gate.changes import changes_between, entries_of, strays, task_folders
 from kernelcup.gate.checks import Check, Examiner
 from kernelcup.gate.snapshots import ROOTS, TASKS, Repository, escaping_links
 from kernelcup.model.errors import InputError
@@ -64,6 +64,8 @@ def _review_snapshots(snapshots: Snapshots, examiner: Examiner, outside: list[Pa
         link.unlink()
     for link in escaping_links(snapshots.fork):
         link.unlink()
+    for stray in sorted(strays(snapshots.change) - strays(snapshots.fork)):
+        yield Check(path=stray, status="failed", summary="an entry must lie in the folder of its task")
     for name in sorted(task_folders(snapshots.change, *ROOTS) | task_folders(snapshots.fork, *ROOTS)):
         yield from _review_task(name, snapshots, examiner, outside)
 
@@ -71,7 +73,7 @@ def _review_snapshots(snapshots: Snapshots, examiner: Examiner, outside: list[Pa
 def _review_task(name: str, snapshots: Snapshots, examiner: Examiner, outside: list[Path]) -> Iterator[Check]:
     path = f"{TASKS}/{name}"
     base, fork, proposed = (_task_in(snapshot, name) for snapshot in snapshots)
-    judging = base if isinstance(base, Task) else _task_elsewhere(name, outside)
+    judging = base if isinstance(base, Task) else _task_named(name, [snapshots.base / TASKS, *outside])
     changed = proposed if isinstance(proposed, Task) and _meaning(proposed) != _meaning(fork) else None
     if changed:
         yield examiner.task(path, changed, "a changed task" if judging else "a new task")
@@ -106,12 +108,13 @@ def _task_in(snapshot: Path, name: str) -> Task | str | None:
         return str(error).replace(f"{snapshot}/", "")
 
 
-def _task_elsewhere(name: str, collections: list[Path]) -> Task | None:
+def _task_named(name: str, collections: list[Path]) -> Task | None:
+    """As --task would find it, in any letter case."""
     try:
-        return find_named(name, collections)
+        return find_named(name, [collection for collection in collections if collection.is_dir()])
     except InputError:
         return None
 
 
-def _meaning(task: Task | str | None) -> str | None:
-    return task.version if isinstance(task, Task) else task
+def _meaning(task: Task | str | None) -> object:
+    return (task.version, task.timeouts_s, task.unsupported) if isinstance(task, Task) else task

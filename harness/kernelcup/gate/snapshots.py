@@ -35,11 +35,11 @@ class Repository:
 
     def copy_commit(self, commit: str, folder: Path) -> Path:
         folder.mkdir()
-        # An index of its own leaves the user's as it is.
-        index = {"GIT_INDEX_FILE": str(folder.with_suffix(".index"))}
-        self._git("read-tree", commit, variables=index)
-        names = self._git("ls-files", "-z", "--", *ROOTS, variables=index)
-        self._git("checkout-index", f"--prefix={folder}/", "-z", "--stdin", stdin=names, variables=index)
+        # The user's index stays as it is, and the change's .gitattributes cannot garble these files.
+        apart = {"GIT_INDEX_FILE": str(folder.with_suffix(".index")), "GIT_WORK_TREE": str(folder)}
+        self._git("read-tree", commit, variables=apart)
+        names = self._git("ls-files", "-z", "--", *ROOTS, variables=apart)
+        self._git("checkout-index", "-z", "--stdin", stdin=names, variables=apart)
         return folder
 
     def copy_working_tree(self, folder: Path) -> Path:

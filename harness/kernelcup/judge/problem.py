@@ -100,7 +100,8 @@ class Problem:
             if match[0] or match.accuracy.tolerance_used is not None:
                 return match
         except Rejection as fault:
-            if fault.verdict is not Verdict.TASK_ERROR or not self.has_reference:
+            is_certain = isinstance(fault.__cause__, BrokenReference)
+            if fault.verdict is not Verdict.TASK_ERROR or is_certain or not self.has_reference:
                 raise
             match = Match(False, f"The task's checker could not read the output. {fault.message}")
         if self.has_reference:
@@ -115,7 +116,7 @@ class Problem:
         try:
             yield
         except BrokenReference as error:
-            raise Rejection(Verdict.TASK_ERROR, f"The task is at fault: {error}.") from None
+            raise Rejection(Verdict.TASK_ERROR, f"The task is at fault: {error}.") from error
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error):
                 raise JudgeOutOfMemory from None

@@ -1,6 +1,8 @@
 """What the user may choose about a run."""
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Mode
@@ -25,6 +27,15 @@ class Options(Struct, frozen=True, kw_only=True):
     command: str | None = None
     """What started this run, for a wrong answer to say how it is replayed."""
 
+    def __post_init__(self) -> None:
+        """A script may pass the mode as text. What could not be sent to the judge is refused here."""
+        try:
+            force_setattr(self, "mode", Mode(self.mode))
+            msgspec.convert(self.variables, dict[str, str])
+            msgspec.msgpack.encode([self.seed, self.overrides])
+        except (ValueError, TypeError, OverflowError, msgspec.ValidationError) as error:
+            raise InputError(f"The options cannot be used: {error}.") from None
+
     @property
     def is_altered(self) -> bool:
         return self.seed is not None or self.case is not None or bool(self.overrides or self.variables)
@@ -36,7 +47,7 @@ class Options(Struct, frozen=True, kw_only=True):
         keys = {key for params in tests + benchmarks for key in params}
         for key in self.overrides.keys() - keys:
             raise InputError(f"The task's cases have no parameter '{key}'.{suggestion(key, keys)}")
-        case = self.case or (1 if self.mode is Mode.PROFILE else None)
+        case = 1 if self.case is None and self.mode is Mode.PROFILE else self.case
         if case is not None:
             if not 1 <= case <= len(benchmarks):
                 raise InputError(f"There is no benchmark {case}: the task has {len(benchmarks)} here.")

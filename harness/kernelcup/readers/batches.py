@@ -16,14 +16,13 @@ from kernelcup.readers.entries import (
     entry_from_files,
     entry_from_source,
     is_ignored,
+    is_one_entry,
     read_entry,
 )
 from kernelcup.readers.flashinfer_solutions import Solution, checked_files, entry_from_solution
 from kernelcup.readers.text import valid_unicode
 
 STANDARD_INPUT = Path("/dev/stdin")
-# A folder with one of these is a single entry, rather than a folder of entries.
-ENTRY_MARKS = ("submission.py", "__init__.py", "main.cpp", "*.h", "*.cuh", "*.hpp")
 
 
 class Unreadable(NamedTuple):
@@ -45,7 +44,7 @@ def read_batch(paths: Iterable[Path]) -> Iterator[Entry | Unreadable]:
         if path.suffix.lower() in (".jsonl", ".ndjson") or path == STANDARD_INPUT:
             for number, text in read_lines(path):
                 yield attempt(f"{path.name}:{number}", partial(_read_line, text, path, number))
-        elif path.is_dir() and not any(any(path.glob(mark)) for mark in ENTRY_MARKS):
+        elif path.is_dir() and not is_one_entry(path):
             yield from _read_collection(path)
         else:
             yield attempt(path.name, partial(read_entry, path))
@@ -62,7 +61,7 @@ def _read_collection(folder: Path) -> Iterator[Entry | Unreadable]:
     for path in sorted(folder.iterdir()):
         if is_ignored(path.name) or (path.is_symlink() and path.is_dir()):
             continue
-        if path.is_dir() or path.suffix in (*ENTRY_SUFFIXES, ".jsonl"):
+        if path.is_dir() or path.suffix.lower() in (*ENTRY_SUFFIXES, ".jsonl"):
             for item in read_batch([path]):
                 # Every author's file may be called submission.py.
                 yield _within(path.name, item) if path.is_dir() and item.name != path.name else item

@@ -21,6 +21,7 @@ from kernelcup.readers.text import (
 ENTRY_SUFFIXES = (".py", ".json", *COMPILED_SUFFIXES)
 SOURCE_SUFFIXES = (*ENTRY_SUFFIXES, ".h", ".hpp", ".cuh", ".inc", ".inl", ".ptx")
 MAIN_FILES = ("submission.py", "main.py", "__init__.py")
+EXTENSION_MARKS = ("main.cpp", "*.h", "*.cuh", "*.hpp")
 
 _ENTRY_POINT = re.compile(
     r"^(def +(custom_kernel|run)\b|custom_kernel *[:=]|from .+ import .*custom_kernel)", re.M
@@ -63,6 +64,21 @@ def entry_from_files(files: Files, name: str, origin: str) -> Entry:
         raise InputError(f"{origin} has no clear entry point. {found}: name the main file submission.py.")
     main = main or candidates[0]
     return Entry(name=name, files=files, main=main, **_hints(files[main]))
+
+
+def is_one_entry(folder: Path) -> bool:
+    """Rather than a folder of entries: it has a main file, and no entry point that this one leaves unused."""
+    if any(any(folder.glob(mark)) for mark in EXTENSION_MARKS):
+        return True
+    main = next((folder / name for name in MAIN_FILES if (folder / name).is_file()), None)
+    if main is None:
+        return False
+    try:
+        words = set(re.findall(r"\w+", read_text(main)))
+        unused = (path for path in folder.glob("*.py") if path != main and path.stem not in words)
+        return not any(_ENTRY_POINT.search(read_text(path)) for path in unused if not is_ignored(path.name))
+    except InputError:
+        return False
 
 
 def is_ignored(name: str) -> bool:

@@ -8,17 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from kernelcup.model.errors import InputError
-from kernelcup.model.run import RUN_FORMAT, Run, Verdict, Withdrawal
-from kernelcup.readers.documents import convert, read_json, read_json_lines, read_lines
+from kernelcup.model.run import RUN_FORMAT, Mode, Run, Verdict, Withdrawal
+from kernelcup.readers.documents import convert, parse_json, read_lines
 
 
 def read_runs(path: Path) -> Iterator[tuple[Run, Withdrawal | None]]:
-    is_one_document = path.is_file() and next(read_lines(path), (0, ""))[1] in ("{", '{"results": [')
-    records = [(read_json(path, dict[str, Any]), str(path))] if is_one_document else read_json_lines(path)
-    for record, origin in records:
+    for record, origin in _records(path):
         results = record.get("results") if isinstance(record, dict) else None
         for item in results if isinstance(results, list) else [record]:
             yield _read_run(item, origin)
+
+
+def _records(path: Path) -> Iterator[tuple[Any, str]]:
+    """JSON Lines, or one document whose first line leaves a bracket open."""
+    lines = read_lines(path)
+    for number, text in lines:
+        if text.endswith(("{", "[")):
+            text = "\n".join([text, *(rest for _, rest in lines)])
+        yield parse_json(text, str(path), number), f"{path}:{number}"
 
 
 def _read_run(record: Any, origin: str) -> tuple[Run, Withdrawal | None]:
@@ -44,6 +51,8 @@ def _flaw(run: Run) -> str | None:
     times_us = [run.score_us, *(case.time_us for case in run.benchmarks)]
     if not all(time_us is None or 0 < time_us < math.inf for time_us in times_us):
         return "a time is not a positive number"
-    if run.ranked and (run.verdict is not Verdict.ACCEPTED or None in times_us):
-        return "a ranked run must be accepted and timed"
+    if (run.ranked or run.score_us) and (run.verdict is not Verdict.ACCEPTED or None in times_us):
+        return "a run with a score or a rank must be accepted and timed"
+    if run.ranked and (run.mode is not Mode.LEADERBOARD or run.altered):
+        return "a ranked run must be an unaltered one in leaderboard mode"
     return None

@@ -59,6 +59,8 @@ def checks_as_junit(checks: Sequence[Check], allow_unverified: bool) -> str:
             ElementTree.SubElement(case, tag, message=text.one_line(check.summary)).text = text.printable(
                 check.details
             )
+        elif check.details:
+            ElementTree.SubElement(case, "system-out").text = text.printable(check.details)
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, encoding="unicode", xml_declaration=False) + "\n"
 

@@ -17,6 +17,9 @@ STATUSES = {
 
 def flashinfer_traces(run: Run) -> Iterator[dict[str, Any]]:
     """One for each timed case, or for the case that failed. Their format has no untimed pass."""
+    # The workload that a trace would name is not the one that ran.
+    if run.overrides:
+        return
     if run.verdict is Verdict.ACCEPTED:
         cases = [case for case in run.benchmarks if case.time_us and case.baseline_us]
     elif run.verdict.is_judgement:

@@ -136,6 +136,8 @@ def _notes(task: Task, entry: Entry, device: Device, outcome: Outcome, environme
         notes.append("No GPU was used: nothing here says how the entry behaves on one.")
     if outcome.stand_in:
         notes.append(STAND_INS[outcome.stand_in])
+    if entry.task_hint and entry.task_hint.casefold() != task.name.casefold():
+        notes.append(f"The entry names the task '{entry.task_hint}', and was judged on {task.name}.")
     if device.is_gpu and entry.gpu_hints and not any(gpu.upper() in device.name for gpu in entry.gpu_hints):
         notes.append(f"The entry asks for {' or '.join(entry.gpu_hints)}, and ran on {device.name}.")
     if bounded := sum(case.bounded for case in outcome.benchmarks):

@@ -122,7 +122,7 @@ class Session:
 
     def _beside_baseline(self, run: Run, task: Task, baseline: Entry, job: jobs.Job, options: Options) -> Run:
         known = BaselineTimes(task, run.environment)
-        if run.entry.digest == baseline.digest:
+        if run.entry.digest == baseline.digest and not options.variables:
             known.add(run.benchmarks)
         if missing := [params for params in job.benchmarks if known.get(params) is None]:
             job = replace(job, entries=[baseline], tests=[], benchmarks=missing, purpose="baseline")

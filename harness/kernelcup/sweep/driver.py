@@ -82,9 +82,10 @@ class Sweep:
         own = next(
             (run for run in earlier if run.name == entry.name and entry.author in (run.author, None)), None
         )
-        if own or not earlier:
+        standing = [run for run in earlier if not self._store.withdrawal(run.id)]
+        if own or not standing:
             return own and own.id
-        return self._save(_credited(self._store.load(earlier[0].id), entry))
+        return self._save(_credited(self._store.load(standing[0].id), entry))
 
     def _collect(self, block: bool) -> None:
         done, _ = wait(self._digests, timeout=None if block else 0, return_when=FIRST_COMPLETED)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from datetime import UTC, datetime
 
 from kernelcup.model.run import Run, Verdict
 
@@ -16,10 +17,13 @@ class Tally:
     def __init__(self) -> None:
         self.verdicts: Counter[Verdict] = Counter()
         self.errors: Counter[str] = Counter()
+        self.recalled = 0
         self._fast: Counter[float] = Counter()
+        self._started = datetime.now(UTC).isoformat()
 
     def add(self, run: Run) -> None:
         self.verdicts[run.verdict] += 1
+        self.recalled += run.created < self._started
         if run.verdict is Verdict.ACCEPTED:
             self._fast.update(p for p in FAST_P_SPEEDUPS if (run.speedup or 0.0) >= p)
         elif (kind := _error_kind(run)) in self.errors or len(self.errors) < MOST_ERROR_KINDS:
