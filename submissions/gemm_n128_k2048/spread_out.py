@@ -61,7 +61,9 @@ PLANS = {
     2: Plan(multiply_and_sum, (1, 1), warps=8),
     8: Plan(multiply_and_sum, (2, 2), warps=8),
     20: Plan(multiply_and_sum, (2, 2), warps=4),
-    192: Plan(split_across_warps, (16, 8, 4, 128), warps=4, stages=5),
+    128: Plan(split_across_warps, (16, 8, 4, 128), warps=4, stages=5),
+    256: Plan(split_across_warps, (16, 16, 4, 128), warps=4, stages=5),
+    512: Plan(split_across_warps, (32, 16, 4, 128), warps=4, stages=5),
 }
 
 

@@ -34,13 +34,17 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
+    lead: int = 0
+    """How many programs ahead the first pass fetches x into the L2 cache."""
 
 
 def choose_tilings(dim: int) -> tuple[Tiling, Tiling]:
     """For the first pass and for the last."""
+    if dim == 128:
+        return Tiling(128, 128, 8, 3, lead=132), Tiling(64, 128, 4, 1)
     if dim <= 384:
-        return Tiling(128, 128, 8, 2), Tiling(64, 128, 4, 1)
-    return Tiling(64, 32, 4, 2), Tiling(64, 128, 4, 1)
+        return Tiling(128, 128, 8, 2, lead=33), Tiling(64, 64, 4, 3)
+    return Tiling(64, 64, 4, 1, lead=33), Tiling(64, 128, 4, 1)
 
 
 @triton.jit
@@ -98,6 +102,15 @@ def normalise_rows(rows_ptr, inside, scale_ptr, shift_ptr, DIM: tl.constexpr, PA
 
 
 @triton.jit
+def prefetch_rows(rows_ptr, DIM: tl.constexpr):
+    for i in tl.static_range(DIM // CHUNK):
+        lines_ptr = rows_ptr[:, None] + i * CHUNK + tl.arange(0, CHUNK // 32)[None, :] * 32
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines_ptr], tl.int32, False, 1
+        )
+
+
+@triton.jit
 def project(chunks, weights, first_row, PAIRS: tl.constexpr, COLUMNS: tl.constexpr):
     """The product with COLUMNS rows of the weights, channel first."""
     total = tl.zeros((PAIRS, COLUMNS), tl.float32)
@@ -120,11 +133,15 @@ def project_in(
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    LEAD: tl.constexpr,
 ):
     first = tl.program_id(0) * PAIRS
     pair = first + tl.arange(0, PAIRS)
     z = normalise_rows(x_ptr + pair.to(tl.int64) * DIM, pair < pairs, scale_ptr, shift_ptr, DIM, PAIRS)
     keep = tl.load(mask_ptr + pair, pair < pairs, 0).to(tl.float32)
+    # An SM has room for one program, whose products would leave the memory idle.
+    if not INTERPRETED:
+        prefetch_rows(x_ptr + tl.minimum(pair + LEAD * PAIRS, pairs - 1).to(tl.int64) * DIM, DIM)
 
     for row in tl.range(0, 4 * HIDDEN, COLUMNS, num_stages=STAGES):
         runs = project(z, weights, row, PAIRS, COLUMNS).reshape(COLUMNS // (2 * RUN), 2, RUN, PAIRS)
@@ -203,6 +220,7 @@ def custom_kernel(data: input_t) -> output_t:
         first.pairs,
         first.columns,
         first.stages,
+        first.lead,
         num_warps=first.warps,
     )
 

@@ -1,0 +1,68 @@
+"""Each bundled entry beside its rival, in one `compare`. On a GPU.
+
+python benchmarks/kernels.py [TASK...] [--trimul-rival ENTRY]
+"""
+
+import argparse
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kernelcup import Judge
+from kernelcup.model.task import Task
+from kernelcup.readers.catalog import find_task
+from kernelcup.report.comparisons import show_comparison
+from kernelcup.report.terminal import Terminal
+
+ROOT = Path(__file__).parents[1]
+ENTRIES = {
+    "trimul": "three_pass.py",
+    "rmsnorm_h2048": "one_trip.py",
+    "gemm_n128_k2048": "spread_out.py",
+    "nvfp4_dual_gemm": "register_decode.py",
+}
+
+# The FP4 entry's rival is not an entry: it is handed decoded operands and the answer, and only multiplies.
+DECODED_INPUTS = """
+import baseline
+
+packed_inputs = generate_input
+
+
+def generate_input(device, **case):
+    *data, c = packed_inputs(device=device, **case)
+    decoded = [baseline.decode(values, scales) for values, scales in zip(data[:3], data[3:6])]
+    return *data, decoded, ref_kernel((*data, c)), c
+"""
+PRODUCTS_ONLY = """
+def custom_kernel(data):
+    *_, (a, b1, b2), answer, c = data
+    a[0] @ b1[0].T, a[0] @ b2[0].T
+    return answer
+"""
+
+
+def with_decoded_inputs(task: Task) -> Task:
+    assert task.baseline is not None
+    reference = task.files["reference.py"] + DECODED_INPUTS
+    return replace(task, files=task.files | task.baseline.files | {"reference.py": reference})
+
+
+def race(name: str, trimul_rival: Path | None) -> None:
+    task = find_task(name)
+    rival: Path | str = ROOT / "reference" / name / "baseline.py"
+    if name == "nvfp4_dual_gemm":
+        task, rival = with_decoded_inputs(task), PRODUCTS_ONLY
+    elif name == "trimul" and trimul_rival:
+        rival = trimul_rival
+    with Judge(task) as judge:
+        show_comparison(Terminal(), judge.compare(rival, ROOT / "submissions" / name / ENTRIES[name]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(ENTRIES))
+    parser.add_argument("--trimul-rival", type=Path)
+    arguments = parser.parse_args()
+    for name in arguments.tasks:
+        race(name, arguments.trimul_rival)
