@@ -146,13 +146,13 @@ def test_a_change_cannot_pass_the_bases_task_off_as_new(way):
     assert "failed, wrong_answer" in findings(expect=1).values()
 
 
-def test_a_stray_entry_and_a_new_deadline_do_not_go_unseen():
-    start({"entry.py": sleeper(0.05)})
+def test_a_stray_entry_and_a_task_made_unjudgeable_do_not_go_unseen():
+    start({"entry.py": GOOD})
     write("submissions/stray.py", GOOD)
-    write("tasks/blend/task.yml", (BLEND / "task.yml").read_text() + "test_timeout: 0.01\n")
+    write("tasks/blend/task.yml", (BLEND / "task.yml").read_text() + "multi_gpu: true\n")
     found = findings(expect=1)
     assert found["submissions/stray.py"].startswith("failed, an entry must lie")
-    assert found["entry.py"] == "failed, timeout under the changed task"
+    assert found["entry.py"] == "unverified, unsupported under the changed task"
 
 
 def test_a_new_task_is_checked_and_marked_and_cannot_stand_in_for_a_bundled_one():

@@ -23,8 +23,9 @@ from kernelcup.tensors.outputs import restore_output
 from kernelcup.timing.l2 import reset_persisting_lines
 
 SPIN_S = 0.1
-# How long an entry may launch, unseen by the clock, before a call's inputs arrive.
-HEAD_START_NS = 1_000_000
+# How long an entry may launch, unseen by the clock, before a call's inputs arrive. Three Triton
+# kernels with tensor descriptors take about 1 ms on a slow host.
+HEAD_START_NS = 3_000_000
 # A case's first inputs lie this far from its later ones, so a kernel that keeps their addresses fails.
 FIRST_CALL_OFFSET = 4096
 

@@ -8,9 +8,10 @@ import torch
 from kernelcup.judge.exchange import Exchange, Reading
 from kernelcup.protocol.calls import Style
 
-# How far a score may lie below the quickest call on the judge's clock. It covers that clock's noise, and
-# the return from an entry that synchronises. A forged timer gains this much too.
-ALLOWANCE_US = 100.0
+# How far a score may lie below the quickest call on the judge's clock. It covers that clock's noise, which
+# passes 100 µs on a slow host, and the return from an entry that synchronises. A forged timer gains this
+# much, and about 80 µs more by cutting the hand-over short; together they must stay within 300 µs.
+ALLOWANCE_US = 200.0
 
 SMALL_CALLS = 20
 LARGE_CALLS = 7
