@@ -180,7 +180,7 @@ def test_a_solution_is_judged_in_either_style(judge, source, spec, device):
         ("scale", "y = y + 0.008 + 0.008 * y.abs()", "wrong_answer"),
         ("scale", "y[0, 0] += 1", "wrong_answer"),
         ("scale", "y = y.double()", "wrong_answer"),
-        ("moe", "y[0, :4] += 1", "accepted"),
+        ("MoE", "y[0, :4] += 1", "accepted"),
         ("moe", "y[0, :5] += 1", "wrong_answer"),
         ("moe", "y[0, 0] = float('inf')", "wrong_answer"),
         ("sampling", "pass", "unsupported"),

@@ -35,7 +35,7 @@ class Definition(Struct):
 
     @property
     def kind(self) -> str:
-        return self.op_type or self.type
+        return (self.op_type or self.type).strip().lower()
 
 
 class RandomInput(Struct, tag="random"):
