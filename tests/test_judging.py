@@ -59,6 +59,7 @@ def test_a_profile_lists_what_a_call_ran_and_writes_a_trace():
     ]
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     assert [event["name"] for event in events if event["ph"] == "X"] == ["aten::tanh", "aten::mul"]
+    assert run["output"] == ""
 
 
 def test_a_terminal_gets_progress_and_none_of_an_entrys_escapes():
