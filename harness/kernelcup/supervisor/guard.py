@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import signal
 import socket
 import time
 
@@ -100,8 +101,13 @@ class Guard:
         return True
 
     def _end_family(self) -> None:
-        # The first process of a namespace takes the rest with it as it ends, faster than any can fork.
-        while os.getpid() != 1 and self._reap():
+        if os.getpid() == 1:
+            # All of this namespace at once, faster than any can fork. The guard's own exit would do that
+            # too, but only after it closed the pipe, which the entry would have time to report as its error.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(-1, signal.SIGKILL)
+            return
+        while self._reap():
             for member in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.kill()
