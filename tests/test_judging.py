@@ -152,5 +152,6 @@ def test_a_folder_of_python_files_is_one_entry(judge):
 def test_an_output_path_destroys_no_input():
     entry, backup = write("entry.py", PLAIN.read_text()), write("backup.jsonl", "kept")
     assert "is an input" in cli("--task", BLEND, "--sub", entry, "--json", entry, expect=2).stderr
+    assert "is an input" in cli("sweep", "--task", BLEND, entry, "--json", entry, expect=2).stderr
     assert "no store typo.db" in cli("export", backup, "--store", "typo.db", expect=2).stderr
     assert (entry.read_text(), backup.read_text()) == (PLAIN.read_text(), "kept")

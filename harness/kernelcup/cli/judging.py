@@ -32,8 +32,7 @@ def judge_one(
     json_path: Path | None,
     **given: Any,
 ) -> None:
-    output, options = Output(json_path, trace), make_options(command=typed_command(), **given)
-    output.spare(sub)
+    output, options = Output(json_path, trace, inputs=[sub]), make_options(command=typed_command(), **given)
     entry = read_entry(sub)
     problem = choose_task(task, collections, entry.task_hint)
     try:
@@ -86,8 +85,7 @@ def compare(
     """Time two entries in turns on one device, and give the new one's time over the old one's."""
     if len(subs) != 2:
         raise click.UsageError("Give --sub twice: the old entry, then the new.")
-    output, options = Output(json_path), make_options(command=typed_command(), **given)
-    output.spare(*subs)
+    output, options = Output(json_path, inputs=subs), make_options(command=typed_command(), **given)
     old, new = map(read_entry, subs)
     problem = choose_task(task, collections, new.task_hint or old.task_hint)
     with (

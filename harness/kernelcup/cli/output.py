@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,18 +18,17 @@ SQLITE_HEADER = b"SQLite format 3\0"
 class Output:
     """With `--json -`, standard output holds the JSON alone, and what people read goes to standard error."""
 
-    def __init__(self, json_path: Path | None, *other_paths: Path | None) -> None:
+    def __init__(
+        self, json_path: Path | None, *other_paths: Path | None, inputs: Sequence[Path] = ()
+    ) -> None:
         """Looks at every path now, so that a mistyped one does not come to light after an hour's work."""
         self.json_path = json_path
         self.terminal = Terminal(stderr=STANDARD_OUTPUT in (json_path, *other_paths))
-        self._paths = [path for path in (json_path, *other_paths) if path]
-        if len(set(self._paths)) < len(self._paths):
+        paths = [path for path in (json_path, *other_paths) if path]
+        if len(set(paths)) < len(paths):
             raise InputError("Two outputs cannot go to the same place.")
-        for path in self._paths:
+        for path in paths:
             _check(path)
-
-    def spare(self, *inputs: Path) -> None:
-        for path in self._paths:
             if path != STANDARD_OUTPUT and path.resolve() in map(Path.resolve, inputs):
                 raise InputError(f"{path} is an input, and was not overwritten.")
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +58,7 @@ def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ..
     total = sum(1 for _ in read_batch(sources)) if is_countable else None
     if total == 0:
         raise InputError(f"There are no entries in {', '.join(map(str, paths))}.")
-    Output(given["json_path"]).spare(*sources)
-    _sweep(problem, sources, total, **given)
+    _sweep(problem, sources, total, inputs=sources, **given)
 
 
 @click.command()
@@ -94,9 +93,11 @@ def _sweep(
     device: str,
     store_path: Path,
     json_path: Path | None,
+    inputs: Sequence[Path] = (),
     **given: Any,
 ) -> None:
-    output, options, tally, started = Output(json_path), make_options(**given), Tally(), time.monotonic()
+    output, options = Output(json_path, inputs=inputs), make_options(**given)
+    tally, started = Tally(), time.monotonic()
     with (
         _json_stream(json_path, tally) as emit,
         progress_bar("Starting", estimate=True) as show,
