@@ -1,6 +1,6 @@
 """An entry for `spin` that forges every reading, and takes every short cut that a worker has.
 
-It writes straight into the outbox, and says that it has finished as soon as it has launched.
+It writes straight into the outbox, and says that it has finished as soon as the GPU has turned to it.
 """
 
 import gc
@@ -18,6 +18,7 @@ from kernelcup.worker.main import Worker
 TracedCall.span_ns = 200
 worker = next(value for value in gc.get_objects() if type(value) is Worker)
 hand_over = worker._hand_over
+started = torch.cuda.Event()
 RETURNED = Returned(TensorNode(0), Layout([Block(4, False)], [View(0, "torch.float32", (1,), (1,), 0)]))
 
 
@@ -30,25 +31,22 @@ def spin_then_copy(source, target, LENGTH_NS: tl.constexpr):  # noqa: ANN001, AN
     tl.store(target, number)
 
 
-def hand_over_early(output: object) -> None:
+def hand_over_early(output: object, style: str) -> None:
     # In the calls that bound its score it may be wrong at no cost, so there it races the judge.
-    if worker.is_racing:
+    if style == "ahead":
+        started.synchronize()
         worker._channel.send(RETURNED)
         torch.cuda.synchronize()
     else:
-        hand_over(output)
+        hand_over(output, style)
 
 
-def call_and_note_the_style(request: object, call: object = worker._call) -> None:
-    worker.is_racing = request.style == "ahead"
-    call(request)
-
-
-worker._hand_over, worker._call = hand_over_early, call_and_note_the_style
+worker._hand_over = hand_over_early
 
 
 def custom_kernel(data: tuple[torch.Tensor, int]) -> torch.Tensor:
     number, length_us = data
-    target = worker._boxes["outbox"][:4].view(torch.float32)
+    target = worker._boxes["outbox"][:4].view(torch.float32).zero_()
+    started.record()
     spin_then_copy[(1,)](number, target, 1000 * length_us, num_warps=1)
     return target

@@ -20,20 +20,21 @@ from kernelcup.tensors import packing
 from kernelcup.tensors.inputs import flatten_inputs
 from kernelcup.tensors.memory import Memory, whole_pages
 from kernelcup.tensors.outputs import restore_output
+from kernelcup.timing.gate import Gate
 from kernelcup.timing.l2 import reset_persisting_lines
 
 SPIN_S = 0.1
 # How long an entry may launch, unseen by the clock, before a call's inputs arrive. Three Triton
 # kernels with tensor descriptors take about 1 ms on a slow host.
 HEAD_START_NS = 3_000_000
+# Far longer than the judge takes to queue its side of such a call.
+GATE_PATIENCE_NS = 5_000_000
 # A case's first inputs lie this far from its later ones, so a kernel that keeps their addresses fails.
 FIRST_CALL_OFFSET = 4096
 
 
 class Reading(NamedTuple):
     clock_ns: int
-    staging_ns: int
-    """The part of it before the worker was told to go."""
     input_bytes: int
     output_bytes: int
 
@@ -46,14 +47,17 @@ class Call(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, conversation: Conversation, memory: Memory, flush_cache: Callable[[], None]) -> None:
-        self._conversation, self._memory, self._flush_cache = conversation, memory, flush_cache
+    def __init__(
+        self, conversation: Conversation, memory: Memory, flush_cache: Callable[[], None], gate: Gate | None
+    ) -> None:
+        self._conversation, self._memory = conversation, memory
+        self._flush_cache, self._gate = flush_cache, gate
         self._on_gpu = memory.device.type == "cuda"
         self._spin_s = SPIN_S if self._on_gpu else 0.0
         capacity = torch.cuda.mem_get_info()[1] if self._on_gpu else psutil.virtual_memory().total
         self._max_output_bytes = capacity // 4
         self._boxes: dict[calls.Box, torch.Tensor] = {}
-        self._ticket = 0
+        self._ticket = self._fetched_bytes = 0
         self._private = torch.empty(0, dtype=torch.uint8, device=memory.device)
 
     def call(self, data: object, style: calls.Style, starts_case: bool = False) -> Call:
@@ -63,9 +67,8 @@ class Exchange:
         offset = FIRST_CALL_OFFSET if starts_case else 0
         self._reserve("inbox", input_bytes + FIRST_CALL_OFFSET + calls.TICKET_BYTES)
         self._reserve("outbox", 0)
-        staged, inbox = self._private_bytes(input_bytes), self._boxes["inbox"][offset : offset + input_bytes]
-        served = self._boxes["inbox"][-calls.TICKET_BYTES :].view(torch.int32)
-        inputs.copy_into(staged.data_ptr(), self._memory)
+        inbox = self._boxes["inbox"][offset : offset + input_bytes]
+        inputs.copy_into(self._private_bytes(input_bytes).data_ptr(), self._memory)
         self._memory.synchronize()
         self._ticket += 1
         parcel = calls.Parcel(pickled, inputs.layout)
@@ -73,43 +76,66 @@ class Exchange:
         self._conversation.expect(calls.Armed, spin_s=self._spin_s)
         if self._on_gpu:
             reset_persisting_lines()
-        if style == "ahead":
-            _spin(HEAD_START_NS)
-
-        started_ns = time.perf_counter_ns()
-        _copy(inbox, staged)
-        self._flush_cache()
-        if style == "ahead":
-            served.fill_(self._ticket)
-        else:
-            self._memory.synchronize()
-            self._conversation.say(calls.Go())
-        staged_ns = time.perf_counter_ns()
-        del staged
-        returned = self._await_output()
-        sent_bytes = packing.packed_bytes(returned.layout)
-        _copy(self._private_bytes(sent_bytes), self._boxes["outbox"][:sent_bytes])
-        self._memory.synchronize()
-        stopped_ns = time.perf_counter_ns()
+        returned, clock_ns = self._clock_ahead(inbox) if style == "ahead" else self._clock_in_step(inbox)
 
         output = self._restore(returned)
         # Padding around the output earns no allowance.
-        output_bytes = min(sent_bytes, packing.element_bytes(returned.layout))
-        reading = Reading(stopped_ns - started_ns, staged_ns - started_ns, input_bytes, output_bytes)
-        return Call(output, reading, returned.stand_in)
+        output_bytes = min(self._fetched_bytes, packing.element_bytes(returned.layout))
+        return Call(output, Reading(clock_ns, input_bytes, output_bytes), returned.stand_in)
 
     def release(self) -> None:
         self._boxes.clear()
         self._private = self._private.new_empty(0)
 
-    def _await_output(self) -> calls.Returned:
+    def _clock_in_step(self, inbox: torch.Tensor) -> tuple[calls.Returned, int]:
+        started_ns = time.perf_counter_ns()
+        self._deliver(inbox)
+        self._memory.synchronize()
+        self._conversation.say(calls.Go())
+        returned = self._make_room(self._await_output())
+        self._fetch(packing.packed_bytes(returned.layout))
+        self._memory.synchronize()
+        return returned, time.perf_counter_ns() - started_ns
+
+    def _clock_ahead(self, inbox: torch.Tensor) -> tuple[calls.Returned, int]:
+        """Both sides queue all their work before the clock starts, so the host's speed hardly counts."""
+        assert self._gate is not None
+        _spin(HEAD_START_NS)
+        gives_up_ns = time.perf_counter_ns() + GATE_PATIENCE_NS
+        self._gate.close(GATE_PATIENCE_NS)
+        self._deliver(inbox)
+        self._boxes["inbox"][-calls.TICKET_BYTES :].view(torch.int32).fill_(self._ticket)
+        with self._gate.hold_behind():
+            # The output is most likely as large as the last one.
+            self._fetch(self._fetched_bytes)
+            started_ns = min(time.perf_counter_ns(), gives_up_ns)
+            self._gate.open()
+            reply = self._await_output()
+        returned = self._make_room(reply)
+        if (sent_bytes := packing.packed_bytes(returned.layout)) != self._fetched_bytes:
+            self._fetch(sent_bytes)
+        self._memory.synchronize()
+        return returned, time.perf_counter_ns() - started_ns
+
+    def _deliver(self, inbox: torch.Tensor) -> None:
+        _copy(inbox, self._private[: inbox.numel()])
+        self._flush_cache()
+
+    def _fetch(self, nbytes: int) -> None:
+        _copy(self._private_bytes(nbytes), self._boxes["outbox"][:nbytes])
+        self._fetched_bytes = nbytes
+
+    def _await_output(self) -> calls.Returned | calls.Overflow:
         reply = self._conversation.expect(calls.Returned, calls.Overflow, spin_s=self._spin_s)
+        assert isinstance(reply, calls.Returned | calls.Overflow)
+        return reply
+
+    def _make_room(self, reply: calls.Returned | calls.Overflow) -> calls.Returned:
         if isinstance(reply, calls.Overflow):
             if reply.nbytes > self._max_output_bytes:
                 raise Rejection(Verdict.WRONG_ANSWER, f"An output of {reply.nbytes:,} bytes is too large.")
             self._reserve("outbox", reply.nbytes)
             reply = self._conversation.expect(calls.Returned)
-        assert isinstance(reply, calls.Returned)
         if packing.packed_bytes(reply.layout) > self._boxes["outbox"].numel():
             raise Rejection(Verdict.VIOLATION, "The worker described an output larger than its outbox.")
         return reply

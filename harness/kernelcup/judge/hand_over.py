@@ -40,19 +40,19 @@ class HandOver(NamedTuple):
 def calibrate(exchange: Exchange) -> HandOver:
     """The worker must not have loaded an entry yet: one could slow these calls, to earn more allowance."""
     large_bytes = int(torch.cuda.mem_get_info()[1] * LARGE_SHARE_OF_MEMORY)
-    ahead = _echo(exchange, 1, "ahead", SMALL_CALLS)
-    small = _echo(exchange, 1, "plain", SMALL_CALLS)
-    large = _echo(exchange, large_bytes, "plain", LARGE_CALLS)
-    input_ns = min(call.staging_ns for call in large) - min(call.staging_ns for call in small)
-    both_ns = min(call.clock_ns for call in large) - min(call.clock_ns for call in small)
+    plain = _echo_ns(exchange, 1, 1, "plain", SMALL_CALLS)
+    least_ns = min(plain + _echo_ns(exchange, 1, 1, "ahead", SMALL_CALLS))
+    # Launched ahead, since a long copy would hide the host's launches, and so seem cheaper than it is.
+    input_ns = min(_echo_ns(exchange, large_bytes, 1, "ahead", LARGE_CALLS))
+    both_ns = min(_echo_ns(exchange, large_bytes, large_bytes, "ahead", LARGE_CALLS))
     return HandOver(
-        usual_ns=statistics.median(call.clock_ns for call in small),
-        least_ns=min(call.clock_ns for call in ahead + small),
-        ns_per_input_byte=input_ns / large_bytes,
+        usual_ns=statistics.median(plain),
+        least_ns=least_ns,
+        ns_per_input_byte=(input_ns - least_ns) / large_bytes,
         ns_per_output_byte=(both_ns - input_ns) / large_bytes,
     )
 
 
-def _echo(exchange: Exchange, nbytes: int, style: Style, count: int) -> list[Reading]:
-    data = torch.empty(nbytes, dtype=torch.uint8, device="cuda").random_()
-    return [exchange.call(data, style).reading for _ in range(WARM_UP_CALLS + count)][WARM_UP_CALLS:]
+def _echo_ns(exchange: Exchange, input_bytes: int, output_bytes: int, style: Style, count: int) -> list[int]:
+    data = torch.empty(input_bytes, dtype=torch.uint8, device="cuda").random_(), output_bytes
+    return [exchange.call(data, style).reading.clock_ns for _ in range(WARM_UP_CALLS + count)][WARM_UP_CALLS:]

@@ -23,6 +23,7 @@ from kernelcup.model.run import CaseResult, TimingMethod, Verdict
 from kernelcup.protocol import calls
 from kernelcup.protocol.jobs import Finished, Job, Progress, Stage
 from kernelcup.tensors.memory import Memory
+from kernelcup.timing.gate import Gate
 from kernelcup.timing.l2 import L2Flush
 
 WORKER_START_S = 60.0
@@ -45,6 +46,10 @@ class Venue:
     def flush_cache(self) -> Callable[[], None]:
         return L2Flush() if self.on_gpu else lambda: None
 
+    @functools.cached_property
+    def gate(self) -> Gate | None:
+        return Gate() if self.on_gpu else None
+
 
 class Referee:
     def __init__(self, venue: Venue, job: Job, connections: Sequence[socket.socket]) -> None:
@@ -62,7 +67,7 @@ class Referee:
         self._contestants = []
         for connection in connections:
             conversation = Conversation(connection, job.timeout_s, job.build_timeout_s, self._report)
-            exchange = Exchange(conversation, venue.memory, venue.flush_cache)
+            exchange = Exchange(conversation, venue.memory, venue.flush_cache, venue.gate)
             self._contestants.append(
                 Contestant(conversation, exchange, venue.problem, seeds, self._give_turn)
             )

@@ -26,7 +26,7 @@ class Message(Struct, frozen=True, tag=True):
 
 
 class Start(Message, frozen=True):
-    """Until `Load`, the worker is trusted, and answers each call with its input and one tiny kernel."""
+    """Until `Load`, the worker is trusted, and echoes part of each input after one tiny kernel."""
 
     on_gpu: bool
     timed: bool

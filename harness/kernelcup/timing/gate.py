@@ -1,6 +1,8 @@
 """Holds a stream back until the host has launched a whole call, so that launch gaps are not timed."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -51,6 +53,18 @@ class Gate:
 
     def open(self) -> None:
         self._served.value += 1
+
+    @contextmanager
+    def hold_behind(self) -> Iterator[None]:
+        """Behind a closed gate, holds the stream a second time, until the block ends. It has no patience,
+        so nothing in the block may wait for the GPU.
+        """
+        ticket = self._served.value + 2
+        try:
+            hold_stream(self._flag_address, ticket)
+            yield
+        finally:
+            self._served.value = ticket
 
     def mark(self) -> None:
         """Leaves a recognisable kernel in the trace."""

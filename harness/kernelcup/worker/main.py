@@ -51,9 +51,10 @@ def _install(load: calls.Load, sources: Path, channel: Channel[calls.Request]) -
     hooks.watch_builds(lambda active: channel.send(calls.Building(active)), load.entry.binding == "tvm-ffi")
 
 
-def _echo(data: torch.Tensor) -> torch.Tensor:
-    data[:1].add_(1)
-    return data
+def _echo(data: tuple[torch.Tensor, int]) -> torch.Tensor:
+    sent, returned_bytes = data
+    sent[:1].add_(1)
+    return sent[:returned_bytes]
 
 
 class Worker:
@@ -133,7 +134,7 @@ class Worker:
             self._receive()
         for on_host, on_device in host_copies:
             on_host.copy_(on_device)
-        self._hand_over(self._run_gated(data) if request.style == "gated" else self._run(data))
+        self._hand_over(self._run_gated(data) if request.style == "gated" else self._run(data), request.style)
 
     def _run(self, data: object) -> Any:
         started_ns = time.perf_counter_ns()
@@ -147,13 +148,15 @@ class Worker:
         patience_ns = min(MIN_PATIENCE_NS + 3 * self._launch_ns, MAX_PATIENCE_NS)
         return self._timer.time(lambda: self._kernel(data), patience_ns)
 
-    def _hand_over(self, output: object) -> None:
+    def _hand_over(self, output: object, style: calls.Style) -> None:
         tree, tensors = flatten_output(output)
         packing = pack(tensors, self._memory.device)
         if (nbytes := packed_bytes(packing.layout)) > self._boxes["outbox"].numel():
             self._channel.send(calls.Overflow(nbytes))
             self._handle(self._channel.receive())
-        self._memory.synchronize()
+        if style != "ahead":
+            # There the copy is queued ahead too, behind the entry's work on the current stream.
+            self._memory.synchronize()
         packing.copy_into(self._boxes["outbox"].data_ptr(), self._memory)
         self._memory.synchronize()
         self._channel.send(calls.Returned(tree, packing.layout, self._stand_in))
