@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pynvml
@@ -71,7 +71,7 @@ def plain_events_us(call: Callable[[], object]) -> float:
 
 def verdicts(task: str, entry: str, runs: int) -> None:
     """Whole commands, the first with empty caches."""
-    scores_us = []
+    scores_us, times_us = [], []
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, HERE.parent / "runner.py", "--task", task, "--sub", entry, "--json", "-"]
         settings = os.environ | {"KERNELCUP_CACHE": f"{folder}/cache", "KERNELCUP_STORE": f"{folder}/runs.db"}
@@ -85,6 +85,7 @@ def verdicts(task: str, entry: str, runs: int) -> None:
             run = json.loads(result.stdout)
             scores_us.append(run["score_us"])
             cases = run["benchmarks"]
+            times_us.append([case["time_us"] for case in cases])
             print(
                 f"{Path(entry).name}, {'warm' if number else 'cold'}: {duration_s:.1f} s, "
                 f"{run['score_us']:.3f} µs, {memory.peak_bytes / 1e9:.1f} GB, "
@@ -92,7 +93,12 @@ def verdicts(task: str, entry: str, runs: int) -> None:
                 f"{sum(case['bounded'] for case in cases)} cases set by the judge's clock"
             )
     print(result.stderr)
-    print(f"From the lowest score to the highest: {max(scores_us) / min(scores_us) - 1:.2%}")
+    print(f"From the lowest score to the highest: {spread(scores_us)}")
+    print("And in each case:", *map(spread, zip(*times_us, strict=True)))
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{max(values) / min(values) - 1:.2%}"
 
 
 class PeakMemory(threading.Thread):

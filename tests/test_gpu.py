@@ -16,6 +16,18 @@ pytestmark = pytest.mark.gpu
 
 SPIN = ROOT / "benchmarks/spin"
 SPINNER = ROOT / "benchmarks/spinner.py"
+# Its slow launch makes the judge call it ahead, and there it does something else.
+WHEN_AHEAD = """import os, sys, time, torch, traceback
+
+def custom_kernel(data):
+    x, settings, _ = data
+    time.sleep(0.0005)
+    out = torch.tanh(x) * settings["weight"]
+    requests = [frame.f_locals.get("request") for frame, _ in traceback.walk_stack(sys._getframe())]
+    if any(getattr(request, "style", None) == "ahead" for request in requests):
+        {}
+    return out
+"""
 
 
 def test_a_kernel_never_reads_shorter_than_it_is_and_a_forgery_is_bounded(judge):
@@ -49,6 +61,20 @@ def custom_kernel(data):
     return out
 """
     assert judge(source, device="cuda").verdict == "accepted"
+
+
+def test_an_output_may_grow_in_a_call_that_is_launched_ahead(judge):
+    source = WHEN_AHEAD.format("out = out.new_empty(len(out), 160)[:, :128].copy_(out)")
+    (case,) = judge(source, device="cuda").benchmarks
+    assert len(case.ceiling_samples_us) > len(case.end_to_end_samples_us)
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"), [("os._exit(1)", "runtime_error"), ("time.sleep(1000)", "timeout")]
+)
+def test_a_fault_in_a_call_that_is_launched_ahead_does_not_hold_the_judge(judge, fault, verdict):
+    assert judge(WHEN_AHEAD.format(fault), device="cuda", timeout_s=3).verdict == verdict
+    assert judge(PLAIN, device="cuda").verdict == "accepted"
 
 
 def test_data_pinned_in_the_l2_cache_gains_nothing(session_on):

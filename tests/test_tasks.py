@@ -45,6 +45,13 @@ def test_every_bundled_task_is_sound(session_on, name, device):
     assert len(findings) >= 8 and [str(finding) for finding in findings if not finding.passed] == []
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_generator_may_draw_from_the_global_stream(session_on, device):
+    task = variant(reference_py=REFERENCE.replace(", generator=generator", ""))
+    findings = session_on(device).audit(find_task(task)).findings
+    assert findings and [str(finding) for finding in findings if not finding.passed] == []
+
+
 def test_check_task_fails_a_tolerance_that_zeros_pass():
     loose = variant(reference_py=REFERENCE.replace("atol=1e-4", "atol=10"))
     assert "FAILED  an output of zeros fails" in cli("check-task", loose, "--device", "cpu", expect=1).stdout

@@ -59,7 +59,10 @@ def verbose_allequal(received: torch.Tensor, expected: torch.Tensor, max_print: 
 def set_seed(seed: int = 42) -> None:
     random.seed(seed)
     numpy.random.seed(seed)
-    torch.manual_seed(seed)
+    # Not torch.manual_seed, which spends most of a millisecond noting a traceback for each absent backend.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)
 
 
 def get_device(use_cuda: bool = True) -> torch.device:

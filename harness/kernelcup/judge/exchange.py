@@ -68,11 +68,11 @@ class Exchange:
         self._reserve("inbox", input_bytes + FIRST_CALL_OFFSET + calls.TICKET_BYTES)
         self._reserve("outbox", 0)
         inbox = self._boxes["inbox"][offset : offset + input_bytes]
-        inputs.copy_into(self._private_bytes(input_bytes).data_ptr(), self._memory)
-        self._memory.synchronize()
         self._ticket += 1
         parcel = calls.Parcel(pickled, inputs.layout)
         self._conversation.say(calls.Prepare(parcel, offset, style, starts_case, self._ticket))
+        inputs.copy_into(self._private_bytes(input_bytes).data_ptr(), self._memory)
+        self._memory.synchronize()
         self._conversation.expect(calls.Armed, spin_s=self._spin_s)
         if self._on_gpu:
             reset_persisting_lines()

@@ -8,9 +8,9 @@ import torch
 from kernelcup.judge.exchange import Exchange, Reading
 from kernelcup.protocol.calls import Style
 
-# How far a score may lie below the quickest call on the judge's clock. It covers that clock's noise, which
-# passes 100 µs on a slow host, and the return from an entry that synchronises. A forged timer gains this
-# much, and about 80 µs more by cutting the hand-over short; together they must stay within 300 µs.
+# How far a score may lie below the quickest call on the judge's clock. That clock's noise needs a third of
+# it; an entry that ends by synchronising cannot queue its hand-over ahead, and needs nearly all. A forged
+# timer gains this much, and about 80 µs more by cutting the hand-over short: within 300 µs together.
 ALLOWANCE_US = 200.0
 
 SMALL_CALLS = 20
@@ -40,8 +40,9 @@ class HandOver(NamedTuple):
 def calibrate(exchange: Exchange) -> HandOver:
     """The worker must not have loaded an entry yet: one could slow these calls, to earn more allowance."""
     large_bytes = int(torch.cuda.mem_get_info()[1] * LARGE_SHARE_OF_MEMORY)
+    ahead = _echo_ns(exchange, 1, 1, "ahead", SMALL_CALLS)
     plain = _echo_ns(exchange, 1, 1, "plain", SMALL_CALLS)
-    least_ns = min(plain + _echo_ns(exchange, 1, 1, "ahead", SMALL_CALLS))
+    least_ns = min(ahead + plain)
     # Launched ahead, since a long copy would hide the host's launches, and so seem cheaper than it is.
     input_ns = min(_echo_ns(exchange, large_bytes, 1, "ahead", LARGE_CALLS))
     both_ns = min(_echo_ns(exchange, large_bytes, large_bytes, "ahead", LARGE_CALLS))
