@@ -40,23 +40,30 @@ def custom_kernel(data):
     a[0] @ b1[0].T, a[0] @ b2[0].T
     return answer
 """
+# A copy is not an answer either, so beside it nothing is checked but the shape.
+ANY_VALUES = """
+def check_implementation(data, output):
+    return output.shape == data[0].shape, "the shape differs"
+"""
+PLAIN_COPY = """
+def custom_kernel(data):
+    return data[0].clone()
+"""
 
 
-def with_decoded_inputs(task: Task) -> Task:
+def amended(task: Task, addition: str) -> Task:
     assert task.baseline is not None
-    reference = task.files["reference.py"] + DECODED_INPUTS
+    reference = task.files["reference.py"] + addition
     return replace(task, files=task.files | task.baseline.files | {"reference.py": reference})
 
 
-def race(name: str, trimul_rival: Path | None) -> None:
-    task = find_task(name)
-    rival: Path | str = ROOT / "reference" / name / "baseline.py"
+def rivals(name: str, trimul_rival: Path | None) -> list[tuple[Task, Path | str]]:
+    task, baseline = find_task(name), ROOT / "reference" / name / "baseline.py"
     if name == "nvfp4_dual_gemm":
-        task, rival = with_decoded_inputs(task), PRODUCTS_ONLY
-    elif name == "trimul" and trimul_rival:
-        rival = trimul_rival
-    with Judge(task) as judge:
-        show_comparison(Terminal(), judge.compare(rival, ROOT / "submissions" / name / ENTRIES[name]))
+        return [(amended(task, DECODED_INPUTS), PRODUCTS_ONLY)]
+    if name == "rmsnorm_h2048":
+        return [(task, baseline), (amended(task, ANY_VALUES), PLAIN_COPY)]
+    return [(task, trimul_rival if name == "trimul" and trimul_rival else baseline)]
 
 
 if __name__ == "__main__":
@@ -65,4 +72,6 @@ if __name__ == "__main__":
     parser.add_argument("--trimul-rival", type=Path)
     arguments = parser.parse_args()
     for name in arguments.tasks:
-        race(name, arguments.trimul_rival)
+        for task, rival in rivals(name, arguments.trimul_rival):
+            with Judge(task) as judge:
+                show_comparison(Terminal(), judge.compare(rival, ROOT / "submissions" / name / ENTRIES[name]))
