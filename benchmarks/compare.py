@@ -30,5 +30,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tries", type=int, default=20)
     tries = parser.parse_args().tries
-    tally("An RMSNorm kernel and itself", "rmsnorm_h2048", 5, STARTER, STARTER, tries)
+    tally("An RMSNorm kernel and itself", "rmsnorm_h2048", 1, STARTER, STARTER, tries)
     tally("A spinning kernel and one 3% longer", HERE / "spin", 2, SPINNER, SLOWER_SPINNER, tries)

@@ -63,6 +63,15 @@ def custom_kernel(data):
     assert judge(source, device="cuda").verdict == "accepted"
 
 
+def test_small_inputs_move_as_they_are_timed_and_large_ones_stay(judge):
+    source = PLAIN.read_text().replace("    return", "    print(x.data_ptr())\n    return")
+
+    def addresses(rows):
+        return set(judge(source, device="cuda", case=1, overrides={"rows": rows}, seed=1).output.split())
+
+    assert len(addresses(32)) == 16 and len(addresses(4096)) == 2
+
+
 def test_an_output_may_grow_in_a_call_that_is_launched_ahead(judge):
     source = WHEN_AHEAD.format("out = out.new_empty(len(out), 160)[:, :128].copy_(out)")
     (case,) = judge(source, device="cuda").benchmarks

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from kernelcup.judge.conversation import Conversation
+from kernelcup.judge.placement import ROOM_BYTES, Placement
 from kernelcup.judge.rejection import Rejection
 from kernelcup.model.run import Verdict
 from kernelcup.protocol import calls
@@ -29,8 +30,6 @@ SPIN_S = 0.1
 HEAD_START_NS = 3_000_000
 # Far longer than the judge takes to queue its side of such a call.
 GATE_PATIENCE_NS = 5_000_000
-# A case's first inputs lie this far from its later ones, so a kernel that keeps their addresses fails.
-FIRST_CALL_OFFSET = 4096
 
 
 class Reading(NamedTuple):
@@ -57,6 +56,7 @@ class Exchange:
         capacity = torch.cuda.mem_get_info()[1] if self._on_gpu else psutil.virtual_memory().total
         self._max_output_bytes = capacity // 4
         self._boxes: dict[calls.Box, torch.Tensor] = {}
+        self._placement = Placement()
         self._ticket = self._fetched_bytes = 0
         self._private = torch.empty(0, dtype=torch.uint8, device=memory.device)
 
@@ -64,8 +64,8 @@ class Exchange:
         pickled, tensors = flatten_inputs(data)
         inputs = packing.pack(tensors, self._memory.device)
         input_bytes = packing.packed_bytes(inputs.layout)
-        offset = FIRST_CALL_OFFSET if starts_case else 0
-        self._reserve("inbox", input_bytes + FIRST_CALL_OFFSET + calls.TICKET_BYTES)
+        offset = self._placement.next_offset(style, starts_case, input_bytes)
+        self._reserve("inbox", input_bytes + ROOM_BYTES + calls.TICKET_BYTES)
         self._reserve("outbox", 0)
         inbox = self._boxes["inbox"][offset : offset + input_bytes]
         self._ticket += 1
