@@ -83,8 +83,6 @@ class Session:
         answer = self._consult(
             task, jobs.Outline(_distinct(*options.select(*task.cases(self.device.is_gpu))))
         )
-        # Its allocations would shift all later ones from where a single run has them, and the scores too.
-        self._dismiss_judge()
         return answer if isinstance(answer, jobs.Outlined) else None
 
     def _consult(self, task: Task, order: jobs.Audit | jobs.Outline) -> jobs.Answer:
