@@ -54,6 +54,12 @@ def test_a_board_has_each_authors_best_and_close_scores_share_a_rank():
     assert "Did you mean 'blend'?" in cli("leaderboard", "--task", "blnd").stdout
 
 
+def test_scores_of_a_few_microseconds_are_not_ranked_by_one_tick_of_the_timer():
+    scores_us = {"ada": 4.95, "bo": 5.02, "cy": 5.1}
+    fill(*(make_run(score_us, author, uncertainty_us=0.02) for author, score_us in scores_us.items()))
+    assert rows() == [[(1, "ada"), (1, "bo"), (3, "cy")]]
+
+
 def test_versions_devices_and_timers_are_never_ranked_together():
     fill(
         make_run(),

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kernelcup.model.run import CaseResult, Run
-from kernelcup.model.statistics import PROCESS_SPREAD, TICK_US, Estimate
+from kernelcup.model.statistics import Estimate, lasting_error_us
 from kernelcup.model.task import Params
 
 Outcome = Literal["faster", "slower", "same", "inconclusive"]
@@ -41,14 +41,14 @@ def compare_runs(old: Run, new: Run) -> Comparison:
         return Comparison(old=old, new=new)
     if [case.params for case in old.benchmarks] != [case.params for case in new.benchmarks]:
         return Comparison(old=old, new=new)
-    spread = PROCESS_SPREAD[new.environment.timing_method or "clock"]
+    method = new.environment.timing_method or "clock"
     cases = []
     for before, after in zip(old.benchmarks, new.benchmarks, strict=True):
         old_time, new_time = _time(before), _time(after)
-        outcome, ratio, interval = _judge_ratio(old_time, new_time, spread)
+        outcome, ratio, interval = _judge_ratio(old_time, new_time, method)
         times = {"old_us": old_time.value, "new_us": new_time.value}
         cases.append(CaseRatio(outcome=outcome, ratio=ratio, interval=interval, params=after.params, **times))
-    outcome, ratio, interval = _judge_ratio(_score(old), _score(new), spread)
+    outcome, ratio, interval = _judge_ratio(_score(old), _score(new), method)
     return Comparison(outcome=outcome, ratio=ratio, interval=interval, cases=cases, old=old, new=new)
 
 
@@ -63,10 +63,9 @@ def _score(run: Run) -> Estimate:
     return Estimate(run.score_us, run.score_us - error_us, run.score_us + error_us)
 
 
-def _judge_ratio(old: Estimate, new: Estimate, spread: float) -> tuple[Outcome, float, tuple[float, float]]:
-    """More samples shrink only the first part of the error. The rest stays with the process and the timer."""
+def _judge_ratio(old: Estimate, new: Estimate, method: str) -> tuple[Outcome, float, tuple[float, float]]:
     sampling = math.hypot(old.relative_error, new.relative_error)
-    lasting = spread + TICK_US / old.value
+    lasting = lasting_error_us(old.value, method) / old.value
     ratio, widening = new.value / old.value, 1 + sampling + lasting
     low, high = ratio / widening, ratio * widening
     if low > 1 or high < 1:

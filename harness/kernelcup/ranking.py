@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from kernelcup.model.run import Run
-from kernelcup.model.statistics import PROCESS_SPREAD
+from kernelcup.model.statistics import lasting_error_us
 from kernelcup.store import Store, Summary
 
 
@@ -74,8 +74,8 @@ def _rank(runs: list[Summary], method: str) -> list[Row]:
     for position, run in enumerate(sorted(runs, key=lambda run: (run.score_us, run.created)), start=1):
         assert run.score_us is not None
         uncertainty_us = run.uncertainty_us or 0.0
-        is_tied = head is not None and run.score_us - head.score_us <= math.hypot(
-            uncertainty_us, head.uncertainty_us, PROCESS_SPREAD[method] * head.score_us
+        is_tied = head is not None and run.score_us - head.score_us <= (
+            math.hypot(uncertainty_us, head.uncertainty_us) + lasting_error_us(head.score_us, method)
         )
         row = Row(
             rank=head.rank if head and is_tied else position,

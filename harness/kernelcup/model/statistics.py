@@ -26,6 +26,11 @@ class Estimate(NamedTuple):
         return (self.high - self.low) / 2 / self.value
 
 
+def lasting_error_us(time_us: float, timing_method: str) -> float:
+    """The error that more samples do not shrink: it stays with the process and the timer."""
+    return PROCESS_SPREAD[timing_method] * time_us + TICK_US
+
+
 def median_estimate(samples: Sequence[float]) -> Estimate:
     """The median with a 95% interval that assumes nothing about the distribution.
 
