@@ -143,7 +143,7 @@ def _notes(task: Task, entry: Entry, device: Device, outcome: Outcome, environme
     if bounded := sum(case.bounded for case in outcome.benchmarks):
         notes.append(
             f"The judge's clock set {bounded} of the times, since it could not bear the fine timer out. The "
-            "usual causes are a busy host, over 3 ms of host work, and a stream that does not wait for the "
+            "usual causes are a shared card, over 3 ms of host work, and a stream that does not wait for the "
             "current one."
         )
     counts = [len(case.samples_us) for case in outcome.benchmarks if case.stopped == "budget"]
