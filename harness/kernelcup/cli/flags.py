@@ -23,8 +23,9 @@ class Amount(click.FloatRange):
 
 class Words(click.types.StringParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        # An argument can hold bytes that are no characters.
-        return str(value).encode(errors="replace").decode().strip()
+        from kernelcup.readers.text import valid_unicode
+
+        return valid_unicode(str(value)).strip()
 
 
 POSITIVE = Amount(0, 999_999, min_open=True)

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from kernelcup.api import Judge, Source
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import choose_task, make_options
+from kernelcup.cli.arguments import make_options
 from kernelcup.cli.output import Output, writing
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Mode, Run
 from kernelcup.model.task import Task
 from kernelcup.ranking import standings
 from kernelcup.readers.batches import STANDARD_INPUT, read_batch
+from kernelcup.readers.catalog import find_task
 from kernelcup.report.boards import show_boards
 from kernelcup.report.sweeps import show_tally, summary_of
 from kernelcup.report.terminal import progress_bar
@@ -50,9 +51,7 @@ def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ..
 
     Results are saved as they finish, and the same command resumes an interrupted sweep.
     """
-    if task is None:
-        raise click.UsageError("Give a task with --task.")
-    problem = choose_task(task, collections, None)
+    problem = _required_task(task, collections)
     sources = [STANDARD_INPUT if str(path) == "-" else path for path in paths]
     is_countable = all(path != STANDARD_INPUT and (path.is_file() or path.is_dir()) for path in sources)
     total = sum(1 for _ in read_batch(sources)) if is_countable else None
@@ -70,9 +69,7 @@ def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ..
 @flags.json
 def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, **given: Any) -> None:
     """Judge a task's stored entries by the task as it is now. Withdrawn ones are left out."""
-    if task is None:
-        raise click.UsageError("Give a task with --task.")
-    problem = choose_task(task, collections, None)
+    problem = _required_task(task, collections)
     with Store(store_path) as store:
         runs = [run for run in store.history(problem.name) if run.mode == Mode.LEADERBOARD]
         latest = {(run.author, run.digest): run.id for run in reversed(runs)}
@@ -81,6 +78,12 @@ def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, *
             raise InputError(f"{store_path} has no entries for {problem.name}.")
         entries = (replace(run.entry, author=run.author) for run in map(store.load, ids) if run.entry.files)
         _sweep(problem, entries, len(ids), store_path=store_path, **given)
+
+
+def _required_task(given: str | None, collections: Sequence[Path]) -> Task:
+    if given is None:
+        raise click.UsageError("Give a task with --task.")
+    return find_task(given, collections)
 
 
 def _sweep(

@@ -154,8 +154,8 @@ class Worker:
         if (nbytes := packed_bytes(packing.layout)) > self._boxes["outbox"].numel():
             self._channel.send(calls.Overflow(nbytes))
             self._handle(self._channel.receive())
+        # A call that is launched ahead queues its copy too, behind the entry's work on the current stream.
         if style != "ahead":
-            # There the copy is queued ahead too, behind the entry's work on the current stream.
             self._memory.synchronize()
         packing.copy_into(self._boxes["outbox"].data_ptr(), self._memory)
         self._memory.synchronize()
