@@ -1,6 +1,6 @@
 """The rate of a sweep beside that of single commands, and the client's memory.
 
-python benchmarks/sweep.py rate [--entries 100] [--singles 3] [--scheduler ADDRESS]     on a GPU
+python benchmarks/sweep.py rate [--entries 100] [--singles 12] [--scheduler ADDRESS]    on a GPU
 python benchmarks/sweep.py memory                                                       on a CPU
 """
 
@@ -92,7 +92,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["rate", "memory"])
     parser.add_argument("--entries", type=int, default=100)
-    parser.add_argument("--singles", type=int, default=3)
+    parser.add_argument("--singles", type=int, default=12)
     parser.add_argument("--scheduler")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

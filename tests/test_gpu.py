@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelcup import Mode, Options
+from kernelcup import Judge, Mode, Options
 from kernelcup.compare import compare_runs
 from kernelcup.readers.catalog import find_task
 from kernelcup.readers.entries import read_entry
@@ -70,6 +70,20 @@ def test_small_inputs_move_as_they_are_timed_and_large_ones_stay(judge):
         return set(judge(source, device="cuda", case=1, overrides={"rows": rows}, seed=1).output.split())
 
     assert len(addresses(32)) == 16 and len(addresses(4096)) == 2
+
+
+def test_a_judges_first_entry_is_not_left_with_the_calibrations_large_inbox():
+    source = PLAIN.read_text().replace("    return", "    look(x)\n    return")
+    source += """
+from cuda.bindings import driver
+
+def look(x):
+    _, _, inbox_bytes = driver.cuMemGetAddressRange(x.data_ptr())
+    print(inbox_bytes)
+"""
+    with Judge(BLEND, device="cuda") as fresh:
+        runs = [fresh.run(source, Options(case=1, overrides={"rows": 32})) for _ in range(2)]
+    assert [set(run.output.split()) for run in runs] == [{str(2 << 20)}] * 2
 
 
 def test_an_output_may_grow_in_a_call_that_is_launched_ahead(judge):

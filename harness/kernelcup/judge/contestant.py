@@ -64,14 +64,14 @@ class Contestant:
 
     def _checked_call(self, case: Case, style: calls.Style) -> tuple[Reading, Match]:
         self._on_turn(self)
-        starts_case = not self._calls
+        starts_case, calls_in_style = not self._calls, self._calls[style]
         seed = self._seeds.draw(
-            case.kind, case.number, style, self._calls[style], bits=self._problem.seed_bits(case.params)
+            case.kind, case.number, style, calls_in_style, bits=self._problem.seed_bits(case.params)
         )
         self._calls[style] += 1
 
         data = self._problem.generate(case.params, seed)
-        call = self.exchange.call(data, style, starts_case)
+        call = self.exchange.call(data, style, starts_case, calls_in_style)
         self.outcome.stand_in = self.outcome.stand_in or call.stand_in
         return call.reading, self._problem.judge_output(case.params, seed, data, call.output)
 

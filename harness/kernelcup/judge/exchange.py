@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from kernelcup.judge.conversation import Conversation
-from kernelcup.judge.placement import ROOM_BYTES, Placement
+from kernelcup.judge.placement import ROOM_BYTES, inbox_offset
 from kernelcup.judge.rejection import Rejection
 from kernelcup.model.run import Verdict
 from kernelcup.protocol import calls
@@ -56,15 +56,16 @@ class Exchange:
         capacity = torch.cuda.mem_get_info()[1] if self._on_gpu else psutil.virtual_memory().total
         self._max_output_bytes = capacity // 4
         self._boxes: dict[calls.Box, torch.Tensor] = {}
-        self._placement = Placement()
         self._ticket = self._fetched_bytes = 0
         self._private = torch.empty(0, dtype=torch.uint8, device=memory.device)
 
-    def call(self, data: object, style: calls.Style, starts_case: bool = False) -> Call:
+    def call(
+        self, data: object, style: calls.Style, starts_case: bool = False, calls_in_style: int = 0
+    ) -> Call:
         pickled, tensors = flatten_inputs(data)
         inputs = packing.pack(tensors, self._memory.device)
         input_bytes = packing.packed_bytes(inputs.layout)
-        offset = self._placement.next_offset(style, starts_case, input_bytes)
+        offset = inbox_offset(style, starts_case, calls_in_style, input_bytes)
         self._reserve("inbox", input_bytes + ROOM_BYTES + calls.TICKET_BYTES)
         self._reserve("outbox", 0)
         inbox = self._boxes["inbox"][offset : offset + input_bytes]

@@ -46,6 +46,8 @@ def calibrate(exchange: Exchange) -> HandOver:
     # Launched ahead, since a long copy would hide the host's launches, and so seem cheaper than it is.
     input_ns = min(_echo_ns(exchange, large_bytes, 1, "ahead", LARGE_CALLS))
     both_ns = min(_echo_ns(exchange, large_bytes, large_bytes, "ahead", LARGE_CALLS))
+    # Only a judge's first worker is used for this, and its entry must find what later ones do.
+    exchange.release()
     return HandOver(
         usual_ns=statistics.median(plain),
         least_ns=least_ns,

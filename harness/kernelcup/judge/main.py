@@ -10,6 +10,7 @@ from kernelcup.judge.audit import audit_case
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
 from kernelcup.judge.referee import Referee, Venue
 from kernelcup.judge.rejection import Rejection
+from kernelcup.judge.seat import Seat
 from kernelcup.judge.seeds import Seeds
 from kernelcup.model.run import Verdict
 from kernelcup.model.task import Params, describe_params
@@ -51,8 +52,9 @@ def _open(channel: Channel[jobs.Order]) -> Venue:
             f"torch {torch.__version__} cannot use this GPU. Install a CUDA build, or pass --device cpu."
         )
         raise Rejection(Verdict.UNSUPPORTED, message)
+    seat = Seat() if order.on_gpu else None
     memory = open_memory(order.on_gpu)
-    venue = Venue(Problem(order.task, memory.device), memory, channel.send)
+    venue = Venue(Problem(order.task, memory.device), memory, seat, channel.send)
     channel.send(jobs.Opened())
     return venue
 

@@ -11,21 +11,13 @@ CALLS_PER_PLACE = 4
 MOST_MOVED_BYTES = 1 << 20
 
 
-class Placement:
+def inbox_offset(style: Style, starts_case: bool, calls_in_style: int, input_bytes: int) -> int:
     """Some addresses answer sooner than others, by a tenth of a 2 µs kernel's time, and each process has its
     own luck. So small inputs move on as they are timed.
     """
-
-    def __init__(self) -> None:
-        self._timed_calls = 0
-
-    def next_offset(self, style: Style, starts_case: bool, input_bytes: int) -> int:
-        if starts_case:
-            self._timed_calls = 0
-            # Away from the next call's, so that a kernel that keeps their addresses fails.
-            return STEP_BYTES
-        if style != "gated" or input_bytes > MOST_MOVED_BYTES:
-            return 0
-        place = self._timed_calls // CALLS_PER_PLACE % PLACES
-        self._timed_calls += 1
-        return place * STEP_BYTES
+    if starts_case:
+        # Away from the next call's, so that a kernel that keeps their addresses fails.
+        return STEP_BYTES
+    if style != "gated" or input_bytes > MOST_MOVED_BYTES:
+        return 0
+    return calls_in_style // CALLS_PER_PLACE % PLACES * STEP_BYTES

@@ -16,6 +16,7 @@ from kernelcup.judge.hand_over import ALLOWANCE_US, HandOver, calibrate
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
 from kernelcup.judge.rejection import Rejection
 from kernelcup.judge.sampling import CaseSampler
+from kernelcup.judge.seat import Seat
 from kernelcup.judge.seeds import Seeds
 from kernelcup.judge.speed_of_light import speed_of_light
 from kernelcup.judge.stopping import PLANS
@@ -35,6 +36,7 @@ class Venue:
 
     problem: Problem
     memory: Memory
+    seat: Seat | None
     report: Callable[[Progress], None]
     hand_over: HandOver | None = None
 
@@ -74,6 +76,8 @@ class Referee:
         self._current = self._contestants[0]
 
     def run(self) -> Finished:
+        if self._venue.seat:
+            self._venue.seat.vacate()
         rejection = self._first_rejection()
         if rejection:
             # An entry that did not load fails its first case.

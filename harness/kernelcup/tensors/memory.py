@@ -4,13 +4,14 @@ import ctypes
 import fcntl
 import mmap
 import os
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from kernelcup.tensors.driver import call, cuda
 
 PAGE_BYTES = 2 << 20
+_SHAREABLE = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 
 class Memory(Protocol):
@@ -38,6 +39,15 @@ def whole_pages(nbytes: int) -> int:
 
 def open_memory(on_gpu: bool) -> Memory:
     return GpuMemory() if on_gpu else HostMemory()
+
+
+def allocate_on_gpu(nbytes: int) -> Any:
+    """The driver's handle on whole pages, which are not mapped anywhere. This needs no context."""
+    properties = cuda.CUmemAllocationProp()
+    properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.requestedHandleTypes = _SHAREABLE
+    return call(cuda.cuMemCreate, nbytes, properties, 0)
 
 
 class HostMemory:
@@ -76,21 +86,16 @@ class GpuMemory:
     def __init__(self) -> None:
         # Creates the context that the driver calls use.
         torch.cuda.synchronize(self.device)
-        self._shareable = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
     def create(self, nbytes: int) -> int:
-        properties = cuda.CUmemAllocationProp()
-        properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.requestedHandleTypes = self._shareable
-        handle = call(cuda.cuMemCreate, nbytes, properties, 0)
+        handle = allocate_on_gpu(nbytes)
         try:
-            return int(call(cuda.cuMemExportToShareableHandle, handle, self._shareable, 0))
+            return int(call(cuda.cuMemExportToShareableHandle, handle, _SHAREABLE, 0))
         finally:
             call(cuda.cuMemRelease, handle)
 
     def map(self, descriptor: int, nbytes: int) -> torch.Tensor:
-        handle = call(cuda.cuMemImportFromShareableHandle, descriptor, self._shareable)
+        handle = call(cuda.cuMemImportFromShareableHandle, descriptor, _SHAREABLE)
         try:
             return torch.as_tensor(_GpuMapping(handle, nbytes), device=self.device)
         finally:

@@ -34,8 +34,8 @@ class CuptiTimer(Timer):
 
     method = "cupti"
 
-    def __init__(self) -> None:
-        self._gate = Gate()
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
         self._tracing = ExitStack()
         self._profile: Any = None
 
@@ -75,8 +75,8 @@ class EventTimer(Timer):
 
     method = "events"
 
-    def __init__(self) -> None:
-        self._gate = Gate()
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
         self._spans_ns: list[float] = []
 
     def time(self, work: Callable[[], Any], patience_ns: int) -> Any:
@@ -119,15 +119,15 @@ class OperatorTracer(Timer):
         return [], self._operators
 
 
-def open_timer(on_gpu: bool) -> Timer:
-    """CUPTI if a trial shows that it works here."""
-    if not on_gpu:
+def open_timer(gate: Gate | None) -> Timer:
+    """CUPTI if a trial shows that it works here. Without a gate there is no GPU."""
+    if gate is None:
         return OperatorTracer()
     has_cupti = torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities()
     if has_cupti and os.environ.get("KERNELCUP_TIMER") != "events":
-        timer = CuptiTimer()
+        timer = CuptiTimer(gate)
         for _ in range(3):
             timer.time(lambda: None, patience_ns=0)
             if timer.collect()[0]:
                 return timer
-    return EventTimer()
+    return EventTimer(gate)

@@ -16,7 +16,7 @@ from kernelcup.tensors.inputs import restore_inputs
 from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.outputs import flatten_output
 from kernelcup.tensors.packing import pack, packed_bytes, split, unpack
-from kernelcup.timing.gate import hold_stream
+from kernelcup.timing.gate import Gate, hold_stream
 from kernelcup.timing.timer import open_timer
 from kernelcup.worker import fp4, hooks
 from kernelcup.worker.failures import explain
@@ -51,19 +51,14 @@ def _install(load: calls.Load, sources: Path, channel: Channel[calls.Request]) -
     hooks.watch_builds(lambda active: channel.send(calls.Building(active)), load.entry.binding == "tvm-ffi")
 
 
-def _echo(data: tuple[torch.Tensor, int]) -> torch.Tensor:
-    sent, returned_bytes = data
-    sent[:1].add_(1)
-    return sent[:returned_bytes]
-
-
 class Worker:
     def __init__(self, channel: Channel[calls.Request], start: calls.Start, sources: Path) -> None:
         self._channel, self._on_gpu, self._sources = channel, start.on_gpu, sources
         self._memory = open_memory(start.on_gpu)
-        self._timer = open_timer(start.on_gpu) if start.timed else None
+        self._gate = Gate() if start.on_gpu and start.timed else None
+        self._timer = open_timer(self._gate) if start.timed else None
         self._boxes: dict[calls.Box, torch.Tensor] = {}
-        self._kernel: Kernel = _echo
+        self._kernel: Kernel = self._echo
         self._stand_in: Literal["interpreter", "emulation"] | None = None
         self._launch_ns = 0
 
@@ -104,6 +99,13 @@ class Worker:
         self._boxes.pop(request.box, None)
         self._boxes[request.box] = self._memory.map(descriptor, request.nbytes)
         os.close(descriptor)
+
+    def _echo(self, data: tuple[torch.Tensor, int]) -> torch.Tensor:
+        assert self._gate is not None
+        # A kernel that every worker has. Loading another here would change this entry's time by 1 to 2%.
+        self._gate.mark()
+        sent, returned_bytes = data
+        return sent[:returned_bytes]
 
     def _load(self, request: calls.Load) -> None:
         _install(request, self._sources, self._channel)
