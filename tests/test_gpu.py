@@ -72,18 +72,18 @@ def test_small_inputs_move_as_they_are_timed_and_large_ones_stay(judge):
     assert len(addresses(32)) == 16 and len(addresses(4096)) == 2
 
 
-def test_a_judges_first_entry_is_not_left_with_the_calibrations_large_inbox():
+def test_the_worker_that_calibrated_the_judge_has_the_same_memory_as_later_ones():
     source = PLAIN.read_text().replace("    return", "    look(x)\n    return")
     source += """
 from cuda.bindings import driver
 
 def look(x):
     _, _, inbox_bytes = driver.cuMemGetAddressRange(x.data_ptr())
-    print(inbox_bytes)
+    print(inbox_bytes, torch.cuda.memory_reserved())
 """
     with Judge(BLEND, device="cuda") as fresh:
-        runs = [fresh.run(source, Options(case=1, overrides={"rows": 32})) for _ in range(2)]
-    assert [set(run.output.split()) for run in runs] == [{str(2 << 20)}] * 2
+        first, later = (fresh.run(source, Options(case=1)).output.split()[:2] for _ in range(2))
+    assert first == later and all(int(nbytes) > 2 << 20 for nbytes in first) and len(first) == 2
 
 
 def test_an_output_may_grow_in_a_call_that_is_launched_ahead(judge):

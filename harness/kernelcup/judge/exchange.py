@@ -66,7 +66,7 @@ class Exchange:
         inputs = packing.pack(tensors, self._memory.device)
         input_bytes = packing.packed_bytes(inputs.layout)
         offset = inbox_offset(style, starts_case, calls_in_style, input_bytes)
-        self._reserve("inbox", input_bytes + ROOM_BYTES + calls.TICKET_BYTES)
+        self.reserve_inbox(input_bytes)
         self._reserve("outbox", 0)
         inbox = self._boxes["inbox"][offset : offset + input_bytes]
         self._ticket += 1
@@ -83,6 +83,9 @@ class Exchange:
         # Padding around the output earns no allowance.
         output_bytes = min(self._fetched_bytes, packing.element_bytes(returned.layout))
         return Call(output, Reading(clock_ns, input_bytes, output_bytes), returned.stand_in)
+
+    def reserve_inbox(self, input_bytes: int) -> None:
+        self._reserve("inbox", input_bytes + ROOM_BYTES + calls.TICKET_BYTES)
 
     def release(self) -> None:
         self._boxes.clear()

@@ -7,6 +7,7 @@ import torch
 
 from kernelcup.judge.exchange import Exchange, Reading
 from kernelcup.protocol.calls import Style
+from kernelcup.tensors.seat import portion_bytes
 
 # How far a score may lie below the quickest call on the judge's clock. That clock's noise needs a third of
 # it; an entry that ends by synchronising cannot queue its hand-over ahead, and needs nearly all. A forged
@@ -16,8 +17,6 @@ ALLOWANCE_US = 200.0
 SMALL_CALLS = 20
 LARGE_CALLS = 7
 WARM_UP_CALLS = 3
-# Far larger than any L2 cache, and small beside the card's memory.
-LARGE_SHARE_OF_MEMORY = 1 / 128
 
 
 class HandOver(NamedTuple):
@@ -39,15 +38,13 @@ class HandOver(NamedTuple):
 
 def calibrate(exchange: Exchange) -> HandOver:
     """The worker must not have loaded an entry yet: one could slow these calls, to earn more allowance."""
-    large_bytes = int(torch.cuda.mem_get_info()[1] * LARGE_SHARE_OF_MEMORY)
+    large_bytes = portion_bytes()
     ahead = _echo_ns(exchange, 1, 1, "ahead", SMALL_CALLS)
     plain = _echo_ns(exchange, 1, 1, "plain", SMALL_CALLS)
     least_ns = min(ahead + plain)
     # Launched ahead, since a long copy would hide the host's launches, and so seem cheaper than it is.
     input_ns = min(_echo_ns(exchange, large_bytes, 1, "ahead", LARGE_CALLS))
     both_ns = min(_echo_ns(exchange, large_bytes, large_bytes, "ahead", LARGE_CALLS))
-    # Only a judge's first worker is used for this, and its entry must find what later ones do.
-    exchange.release()
     return HandOver(
         usual_ns=statistics.median(plain),
         least_ns=least_ns,

@@ -10,7 +10,6 @@ from kernelcup.judge.audit import audit_case
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
 from kernelcup.judge.referee import Referee, Venue
 from kernelcup.judge.rejection import Rejection
-from kernelcup.judge.seat import Seat
 from kernelcup.judge.seeds import Seeds
 from kernelcup.model.run import Verdict
 from kernelcup.model.task import Params, describe_params
@@ -20,6 +19,7 @@ from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.tensors.inputs import flatten_inputs
 from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.packing import pack
+from kernelcup.tensors.seat import Seat
 
 
 def serve(connection: socket.socket) -> None:

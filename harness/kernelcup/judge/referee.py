@@ -16,7 +16,6 @@ from kernelcup.judge.hand_over import ALLOWANCE_US, HandOver, calibrate
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
 from kernelcup.judge.rejection import Rejection
 from kernelcup.judge.sampling import CaseSampler
-from kernelcup.judge.seat import Seat
 from kernelcup.judge.seeds import Seeds
 from kernelcup.judge.speed_of_light import speed_of_light
 from kernelcup.judge.stopping import PLANS
@@ -24,6 +23,7 @@ from kernelcup.model.run import CaseResult, TimingMethod, Verdict
 from kernelcup.protocol import calls
 from kernelcup.protocol.jobs import Finished, Job, Progress, Stage
 from kernelcup.tensors.memory import Memory
+from kernelcup.tensors.seat import Seat, portion_bytes
 from kernelcup.timing.gate import Gate
 from kernelcup.timing.l2 import L2Flush
 
@@ -148,6 +148,8 @@ class Referee:
             for contestant in self._contestants:
                 self._give_turn(contestant)
                 self._method = contestant.conversation.expect(calls.Started).method
+                if self._venue.on_gpu:
+                    contestant.exchange.reserve_inbox(portion_bytes())
             if timed and self._venue.on_gpu and self._venue.hand_over is None:
                 self._venue.hand_over = calibrate(self._current.exchange)
         except Rejection as failure:

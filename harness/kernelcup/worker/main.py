@@ -16,6 +16,7 @@ from kernelcup.tensors.inputs import restore_inputs
 from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.outputs import flatten_output
 from kernelcup.tensors.packing import pack, packed_bytes, split, unpack
+from kernelcup.tensors.seat import stock_allocator
 from kernelcup.timing.gate import Gate, hold_stream
 from kernelcup.timing.timer import open_timer
 from kernelcup.worker import fp4, hooks
@@ -57,6 +58,8 @@ class Worker:
         self._memory = open_memory(start.on_gpu)
         self._gate = Gate() if start.on_gpu and start.timed else None
         self._timer = open_timer(self._gate) if start.timed else None
+        if start.on_gpu:
+            stock_allocator()
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._kernel: Kernel = self._echo
         self._stand_in: Literal["interpreter", "emulation"] | None = None
