@@ -103,6 +103,16 @@ def test_torchs_expandable_segments_are_replayed(judge):
     assert proofs(run) == ["replay"], run.notes
 
 
+def test_more_launches_than_the_drivers_queue_holds_are_replayed(judge):
+    many = """streams = torch.cuda.current_stream(), torch.cuda.Stream()
+    for stream in 3000 * streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    run("together", x, weight, out)"""
+    assert proofs(run := judge(WITH_TOOLS + KERNELS % many, device="cuda", case=1)) == ["replay"], run.notes
+
+
 def test_the_hosts_planning_is_in_the_end_to_end_time_and_not_in_the_score(judge):
     source = PLAIN.read_text().replace("    return", "    __import__('time').sleep(0.005)\n    return")
     (case,) = judge(source, device="cuda").benchmarks

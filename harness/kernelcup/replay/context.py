@@ -62,7 +62,7 @@ class Context:
         """A kernel can write to any code and commands in its context. So neither is used a second time."""
         graph = self._builder.build(nodes)
         self._flush_cache()
-        reading = self._stopwatch.time(graph)
+        reading = self._stopwatch.time(graph, len(nodes))
         call(cuda.cuGraphExecDestroy, graph)
         self._program.reload()
         return reading

@@ -9,6 +9,7 @@ An event would need no code, but its time passes through the host's memory, and 
 """
 
 import ctypes
+import threading
 import time
 from typing import Any
 
@@ -18,6 +19,10 @@ from kernelcup.protocol.replays import Reading
 # For the GPU's time to reach the host, and the host's answer the GPU.
 LEAD_NS = 10_000
 CACHE_LINE_BYTES = 64
+# The driver's queue holds about a thousand launches. Beyond that, launching a graph may wait for its first
+# kernel, the stamp, to end. Another thread then releases the stamp, once the queue has had time to fill.
+FEW_NODES = 200
+FILLING_S = 0.02
 
 _PTX = """
 .visible .entry stamp() {{
@@ -44,19 +49,34 @@ class Stopwatch:
         address = int(call(cuda.cuMemHostAlloc, 2 * CACHE_LINE_BYTES, cuda.CU_MEMHOSTALLOC_DEVICEMAP))
         self._now = ctypes.c_uint64.from_address(address)
         self._release = ctypes.c_uint64.from_address(address + CACHE_LINE_BYTES)
+        self._started_ns = self._released_ns = 0
         self.stamp_ptx = _PTX.format(address=address, release_offset=CACHE_LINE_BYTES)
 
-    def time(self, graph: Any) -> Reading:
+    def time(self, graph: Any, nodes: int) -> Reading:
         """The graph begins and ends with the stamp, and follows what the default stream holds."""
-        self._now.value = self._release.value = 0
-        call(cuda.cuGraphLaunch, graph, 0)
-        while not self._now.value:
-            pass
-        started_ns = time.perf_counter_ns()
-        self._release.value = released_ns = self._now.value + LEAD_NS
+        self._now.value = self._release.value = self._released_ns = 0
+        if nodes <= FEW_NODES:
+            call(cuda.cuGraphLaunch, graph, 0)
+        else:
+            self._launch_many(graph)
+        if not self._released_ns:
+            self._start()
         # Not the driver's own waiting, which comes back 15 µs later from a long kernel than from a short one.
         while cuda.cuStreamQuery(0)[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
             pass
-        host_ns = time.perf_counter_ns() - started_ns - LEAD_NS
+        host_ns = time.perf_counter_ns() - self._started_ns - LEAD_NS
         call(cuda.cuCtxSynchronize)
-        return Reading(self._now.value - released_ns, host_ns)
+        return Reading(self._now.value - self._released_ns, host_ns)
+
+    def _launch_many(self, graph: Any) -> None:
+        if_blocked = threading.Timer(FILLING_S, self._start)
+        if_blocked.start()
+        call(cuda.cuGraphLaunch, graph, 0)
+        if_blocked.cancel()
+        if_blocked.join()
+
+    def _start(self) -> None:
+        while not self._now.value:
+            pass
+        self._started_ns = time.perf_counter_ns()
+        self._release.value = self._released_ns = self._now.value + LEAD_NS
