@@ -1,7 +1,7 @@
 """How much of KernelBench can be judged. TREE is its folder of levels, and may end in `@settings`.
 
-python benchmarks/kernelbench.py load TREE                      every problem's inputs, without memory
-python benchmarks/kernelbench.py judge TREE [--each 20]         on a GPU: each model as its own solution
+python benchmarks/kernelbench.py load TREE                every problem's inputs, without memory
+python benchmarks/kernelbench.py judge TREE [3/38 ...]    on a GPU: each model as its own solution
 """
 
 import argparse
@@ -19,6 +19,7 @@ from kernelcup.model.kernelbench import PROBLEM_MODULE, parse_problem
 
 LEVELS = (1, 2, 3)
 LARGEST = (1, 45)
+DRAWN_FROM_EACH_LEVEL = 20
 
 
 def load(problems: dict[tuple[int, int], Listing]) -> None:
@@ -41,16 +42,20 @@ def load(problems: dict[tuple[int, int], Listing]) -> None:
     print(f"inputs: {sum(sizes_gb.values()):.0f} GB in all, and at most {max(sizes_gb.values()):.1f} GB")
 
 
-def judge(problems: dict[tuple[int, int], Listing], each: int) -> None:
+def draw(problems: dict[tuple[int, int], Listing]) -> list[tuple[int, int]]:
     draws = [
-        random.Random(level).sample([key for key in problems if key[0] == level], each) for level in LEVELS
+        random.Random(level).sample([key for key in problems if key[0] == level], DRAWN_FROM_EACH_LEVEL)
+        for level in LEVELS
     ]
     # Level by level in turn, so that a run that is cut short has seen all three.
-    chosen = dict.fromkeys([*(key for keys in zip(*draws, strict=True) for key in keys), LARGEST])
+    return list(dict.fromkeys([*(key for keys in zip(*draws, strict=True) for key in keys), LARGEST]))
+
+
+def judge(chosen: list[Listing]) -> None:
     timed = 0
     with Judge() as warm:
-        for key in chosen:
-            task, started = problems[key].read(), time.monotonic()
+        for listing in chosen:
+            task, started = listing.read(), time.monotonic()
             run = warm.run(task.baseline, task=task)
             timed += run.score_us is not None
             outcome = f"{run.score_us:,.0f} µs" if run.score_us else f"{run.verdict}: {run.headline}"
@@ -62,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["load", "judge"])
     parser.add_argument("tree", type=Path)
-    parser.add_argument("--each", type=int, default=20, help="problems drawn from each level")
+    parser.add_argument("named", nargs="*", metavar="LEVEL/NUMBER", help="in place of the seeded draw")
     arguments = parser.parse_args()
     named = ((parse_problem(listing.name), listing) for listing in list_tasks(arguments.tree))
     problems = {
@@ -71,7 +76,8 @@ def main() -> None:
     if arguments.what == "load":
         load(problems)
     else:
-        judge(problems, arguments.each)
+        keys = [tuple(map(int, name.split("/"))) for name in arguments.named]
+        judge([problems[key] for key in keys or draw(problems)])
 
 
 if __name__ == "__main__":
