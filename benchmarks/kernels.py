@@ -16,7 +16,7 @@ from kernelcup.report.terminal import Terminal
 
 ROOT = Path(__file__).parents[1]
 ENTRIES = {
-    "trimul": "three_pass.py",
+    "trimul": "overlapped",
     "rmsnorm_h2048": "one_trip.py",
     "gemm_n128_k2048": "spread_out.py",
     "nvfp4_dual_gemm": "register_decode.py",

@@ -14,7 +14,7 @@ from support import BLEND, DEVICES, PLAIN, ROOT, RUNNER, SAMPLES, needs_samples,
 
 SOURCE = f"#!POPCORN leaderboard blend\n# café\n{PLAIN.read_text()}"
 BUNDLED = sorted([*ROOT.glob("reference/*/*.py"), *ROOT.glob("submissions/*/*.py")])
-CUDA_ENTRY = ROOT / "submissions/rmsnorm_h2048/cuda_rows"
+CUDA_ENTRIES = sorted({path.parent for path in ROOT.glob("submissions/*/*/*.cu")})
 
 # Pybind11 alone compiles in seconds, where all of torch's headers take a minute.
 EXTENSION = """#include <pybind11/pybind11.h>
@@ -147,9 +147,11 @@ def test_every_bundled_entry_is_accepted(judge, path, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_cuda_entry_needs_a_gpu_and_is_ranked_on_one(judge, device):
-    run = judge(CUDA_ENTRY, "rmsnorm_h2048", device)
-    assert (run.verdict, run.ranked) == (("accepted", True) if device == "cuda" else ("unsupported", False))
+@pytest.mark.parametrize("path", CUDA_ENTRIES, ids=lambda path: path.name)
+def test_a_bundled_cuda_entry_needs_a_gpu_and_is_replayed_on_one(judge, path, device):
+    run = judge(path, path.parent.name, device)
+    expected = ("accepted", True, {"replay"}) if device == "cuda" else ("unsupported", False, set())
+    assert (run.verdict, run.ranked, {case.proof for case in run.benchmarks}) == expected, run.message
 
 
 @pytest.mark.parametrize("device", DEVICES)
