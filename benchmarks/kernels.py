@@ -19,7 +19,7 @@ ENTRIES = {
     "trimul": "overlapped",
     "rmsnorm_h2048": "one_trip.py",
     "gemm_n128_k2048": "spread_out.py",
-    "nvfp4_dual_gemm": "register_decode.py",
+    "nvfp4_dual_gemm": "overlapped_decode",
 }
 
 # The FP4 entry's rival is not an entry: it is handed decoded operands and the answer, and only multiplies.
