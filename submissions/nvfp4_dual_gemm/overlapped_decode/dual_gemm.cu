@@ -19,8 +19,6 @@ namespace {
 
 // A step covers this much of k: in each row, four quarters of four words and two scales.
 constexpr int kStep = 128;
-// Blocks side by side need the same rows of A. Each fetches a part for all, which spares the L2 cache.
-constexpr int kCluster = 2;
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kDecoders = 256;
 // Both operands are decoded to 2**-14 of their size, where fp16 still holds them exactly.
@@ -107,13 +105,12 @@ __device__ void fill_stages(typename T::Block& block, int steps, int bytes, Fetc
 
 template <typename T>
 __device__ void fetch_a(typename T::Block& block, const Problem& problem) {
-  constexpr int kBytes = sizeof(T::Stage::a), kPart = kBytes / kCluster;
-  const int steps = problem.k / kStep, own_part = blockIdx.x % kCluster * kPart;
-  const char* source = static_cast<char*>(problem.decoded_a) + size_t{kBytes} * steps * blockIdx.y + own_part;
+  constexpr int kBytes = sizeof(T::Stage::a);
+  const int steps = problem.k / kStep;
+  const char* source = static_cast<char*>(problem.decoded_a) + size_t{kBytes} * steps * blockIdx.y;
   cudaGridDependencySynchronize();
   fill_stages<T>(block, steps, kBytes, [&](int step, auto& stage, Barrier& filled) {
-    char* target = reinterpret_cast<char*>(stage.a) + own_part;
-    fetch_for_all<kCluster>(target, source + step * kBytes, kPart, filled);
+    fetch(stage.a, source + step * kBytes, kBytes, filled);
   });
 }
 
@@ -159,10 +156,8 @@ __device__ void multiply(typename T::Block& block, int steps, Sums<T::kRows>& su
       }
       sums.add_product(b, stage.a[half]);
       sums.template wait<1>();
-      // The previous step's products have ended. A stage that will not be refilled is not handed back, since
-      // the neighbour might have left by then.
-      if (half == 0 && step > 0 && step + T::kStages <= steps && lane() < kCluster)
-        block.emptied[previous_slot].arrive_in(lane());
+      // The previous step's products have ended.
+      if (half == 0 && step > 0 && lane() == 0) block.emptied[previous_slot].arrive();
     }
     previous_slot = slot;
     if (++slot == T::kStages) slot = 0, ++round;
@@ -195,16 +190,14 @@ __device__ void gate_and_store(typename T::Block& block, const Problem& problem,
 }
 
 template <typename T>
-__global__ void __launch_bounds__(T::kThreads, 1) __cluster_dims__(kCluster)
-    gated_products(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(T::kThreads, 1) gated_products(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) char memory[];
   auto& block = reinterpret_cast<typename T::Block&>(memory);
   if (threadIdx.x < T::kStages) {
     block.filled[threadIdx.x].init(2);
-    block.emptied[threadIdx.x].init(kCluster * T::kWarps);
+    block.emptied[threadIdx.x].init(T::kWarps);
   }
   __syncthreads();
-  sync_cluster();
 
   // The tallest tiles' sums need the registers that the fetching group can spare.
   constexpr bool kMovesRegisters = T::kRows == 256;
@@ -267,7 +260,7 @@ void launch_best(const Problem& problem, cudaStream_t stream) {
   check(cudaGetDevice(&device));
   check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
   const auto work = [&](int rows, int columns) {
-    if (problem.m % rows || problem.n % (kCluster * columns)) return INT_MAX;
+    if (problem.m % rows || problem.n % columns) return INT_MAX;
     const int blocks = problem.batches * (problem.m / rows) * (problem.n / columns);
     return (blocks + sms - 1) / sms * rows * columns;
   };
@@ -279,5 +272,5 @@ void launch_best(const Problem& problem, cudaStream_t stream) {
 }  // namespace
 
 void dual_gemm(const Problem& problem, cudaStream_t stream) {
-  launch_best<Tiling<256, 64>, Tiling<128, 96>, Tiling<128, 64>, Tiling<64, 96>>(problem, stream);
+  launch_best<Tiling<256, 64>, Tiling<128, 96>, Tiling<128, 64>>(problem, stream);
 }

@@ -15,10 +15,6 @@ __device__ inline int warp() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 
 __device__ inline uint32_t in_shared(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 __device__ inline void sync_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
 
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
 // The bits of `ones` where the mask is set, and those of `zeros` elsewhere.
 __device__ inline uint32_t blend(uint32_t mask, uint32_t ones, uint32_t zeros) {
   asm("lop3.b32 %0, %0, %1, %2, 0xCA;" : "+r"(mask) : "r"(ones), "r"(zeros));
@@ -33,13 +29,8 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(arrivals) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
-  // At this barrier's twin in a block of the cluster.
-  __device__ void arrive_in(int rank) {
-    asm volatile(
-        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(in_shared(this)),
-        "r"(rank)
-        : "memory");
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(in_shared(this)) : "memory");
   }
   __device__ void announce(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(in_shared(this)), "r"(bytes)
@@ -62,17 +53,6 @@ __device__ inline void fetch(void* target, const void* source, int bytes, Barrie
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
           in_shared(target)),
       "l"(source), "r"(bytes), "r"(in_shared(&arrived))
-      : "memory");
-}
-
-// To the same place in each block of the cluster.
-template <int kBlocks>
-__device__ void fetch_for_all(void* target, const void* source, int bytes, Barrier& arrived) {
-  if (kBlocks == 1) return fetch(target, source, bytes, arrived);
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(in_shared(target)),
-      "l"(source), "r"(bytes), "r"(in_shared(&arrived)), "h"(uint16_t((1 << kBlocks) - 1))
       : "memory");
 }
 
@@ -99,13 +79,11 @@ using Fragments = uint32_t[8][2];
 
 #define SUMS_4(i) "+f"(values[i]), "+f"(values[i + 1]), "+f"(values[i + 2]), "+f"(values[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
 #define TEN(tens)                                                                                            \
   ",%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens \
   "8,%" #tens "9"
-#define FIRST_30 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" TEN(1) TEN(2)
-#define FIRST_60 FIRST_30 TEN(3) TEN(4) TEN(5)
+#define FIRST_60 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
 #define FIRST_120 FIRST_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
 #define MULTIPLY(width, sums, operands, ...)                                                             \
   if constexpr (kWidth == width)                                                                         \
@@ -128,7 +106,6 @@ struct Sums {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int cell = 0; cell < 8; cell += 2) {
-      MULTIPLY(64, FIRST_30 ",%30,%31", "{%32,%33,%34,%35}, %36", SUMS_32(0));
       MULTIPLY(128, FIRST_60 ",%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", SUMS_64(0));
       MULTIPLY(256, FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127", "{%128,%129,%130,%131}, %132",
                SUMS_64(0), SUMS_64(64));
