@@ -1,6 +1,8 @@
 """Each bundled entry beside its rival, in one `compare`. On a GPU.
 
 python benchmarks/kernels.py [TASK...] [--trimul-rival ENTRY]
+
+With empty caches, allow several minutes for a rival that tunes Triton kernels for every shape.
 """
 
 import argparse
@@ -23,6 +25,7 @@ ENTRIES = {
 }
 
 # The FP4 entry's rival is not an entry: it is handed decoded operands and the answer, and only multiplies.
+# They take the place of A's blocked scales, which no bundled entry reads.
 DECODED_INPUTS = """
 import baseline
 
@@ -30,13 +33,13 @@ packed_inputs = generate_input
 
 
 def generate_input(device, **case):
-    *data, c = packed_inputs(device=device, **case)
+    data = packed_inputs(device=device, **case)
     decoded = [baseline.decode(values, scales) for values, scales in zip(data[:3], data[3:6])]
-    return *data, decoded, ref_kernel((*data, c)), c
+    return *data[:6], (*decoded, ref_kernel(data)), *data[7:]
 """
 PRODUCTS_ONLY = """
 def custom_kernel(data):
-    *_, (a, b1, b2), answer, c = data
+    a, b1, b2, answer = data[6]
     a[0] @ b1[0].T, a[0] @ b2[0].T
     return answer
 """
@@ -62,7 +65,7 @@ def rivals(name: str, trimul_rival: Path | None) -> list[tuple[Task, Path | str]
     if name == "nvfp4_dual_gemm":
         return [(amended(task, DECODED_INPUTS), PRODUCTS_ONLY)]
     if name == "rmsnorm_h2048":
-        return [(task, baseline), (amended(task, ANY_VALUES), PLAIN_COPY)]
+        return [(task, baseline.with_name("starter.py")), (amended(task, ANY_VALUES), PLAIN_COPY)]
     return [(task, trimul_rival if name == "trimul" and trimul_rival else baseline)]
 
 
