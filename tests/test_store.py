@@ -13,7 +13,10 @@ import pytest
 
 from kernelcup import Verdict
 from kernelcup.model.run import Environment
+from kernelcup.report.runs import show_standing
+from kernelcup.report.terminal import Terminal
 from kernelcup.results import schema
+from kernelcup.results.ranking import board_of
 from kernelcup.results.store import Store
 from support import BLEND, PLAIN, ROOT, RUNNER, cli, cli_json, make_run, write
 
@@ -61,6 +64,21 @@ def test_a_board_has_each_authors_best_and_close_scores_share_a_rank():
     assert rows("--top", "1", "--task", "BLEND") == [[(1, "ada")]]
     assert "+10.0%" in cli("leaderboard").stdout
     assert "Did you mean 'blend'?" in cli("leaderboard", "--task", "blnd").stdout
+
+
+@pytest.mark.parametrize(
+    ("score_us", "place"),
+    [
+        (100.4, "rank 1 of 2, 0.4% behind the leader but within the noise."),
+        (110, "rank 2 of 2, 10.0% behind the leader."),
+    ],
+)
+def test_an_author_is_told_why_a_slower_score_shares_the_lead(score_us, place, capsys):
+    run = make_run(score_us, "bo")
+    fill(make_run(100, "ada"), run)
+    with Store(STORE) as store:
+        show_standing(Terminal(), run, board_of(store, run))
+    assert f"bo holds {place}" in capsys.readouterr().out
 
 
 def test_scores_of_a_few_microseconds_are_not_ranked_by_one_tick_of_the_timer():

@@ -72,9 +72,9 @@ def show_standing(terminal: Terminal, run: Run, board: Board | None) -> None:
             f"{saved} Not ranked{': the seed, cases or variables were set' if run.altered else ''}."
         )
         return
-    place = f"rank {own.rank} of {len(board.rows)}" + (
-        f", {own.gap:.1%} behind the leader" if own.gap else ""
-    )
+    place = f"rank {own.rank} of {len(board.rows)}"
+    if own.gap:
+        place += f", {own.gap:.1%} behind the leader{' but within the noise' if own.rank == 1 else ''}"
     best = "" if own.id == run.id else f" with an earlier run of {text.duration(own.score_us)}"
     terminal.line(f"{saved} {text.name(run.author)} holds {place}{best}.")
 
