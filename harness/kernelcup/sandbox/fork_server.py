@@ -53,6 +53,8 @@ def _prepare() -> None:
     for name in PRELOADED:
         importlib.import_module(name)
     if os.environ["CUDA_VISIBLE_DEVICES"]:
+        # Triton imports this at a process's first launch.
+        importlib.import_module("triton.experimental.gluon.nvidia.hopper")
         # Hashes all of Triton, which takes most of a second, and is remembered.
         triton_key()
         # The driver makes this device on first use, which it cannot do from inside the sandbox.

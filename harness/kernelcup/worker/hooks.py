@@ -10,15 +10,20 @@ from collections.abc import Callable
 from typing import Any
 
 
+def import_extension_builder() -> None:
+    """The fork server cannot, since this starts the CUDA driver."""
+    # Without a GPU it warns, which would show as something that the entry printed.
+    logging.disable(logging.WARNING)
+    importlib.import_module("torch.utils.cpp_extension")
+    logging.disable(logging.NOTSET)
+
+
 def watch_builds(notify: Callable[[bool], None], with_tvm_ffi: bool) -> None:
     """Calls `notify(True)` when a compiler starts, and `notify(False)` when the last one ends."""
+    import_extension_builder()
     import triton.compiler
-
-    # Without a GPU, this import warns, which would show as something that the entry printed.
-    logging.disable(logging.WARNING)
     from torch.utils import cpp_extension
 
-    logging.disable(logging.NOTSET)
     lock, running = threading.Lock(), 0
 
     def count(change: int) -> None:

@@ -61,6 +61,8 @@ class Worker:
     def __init__(self, channel: Channel[calls.Request], start: calls.Start, sources: Path) -> None:
         self._channel, self._on_gpu, self._sources = channel, start.on_gpu, sources
         self._skipped = skip_addresses() if start.method == "replay" else None
+        # The driver makes one context at a time, so this costs nothing while the replayer gets its own.
+        hooks.import_extension_builder()
         self._memory = open_memory(start.on_gpu)
         self._taping: Taping | None = None
         self._timer: Timer | None = None
