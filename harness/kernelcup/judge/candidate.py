@@ -83,17 +83,17 @@ class Candidate:
             self.failed_call = FailedCall(case.params, inputs.seed, has_returned=True, output=output)
             if (launch := remarks.failed_launch) and launch.cause in calls.WORKER_CAUSES:
                 raise Rejection(launch.cause, launch.message)
-            hint = _likely_cause(match.mismatch, self._calls)
+            hint = _likely_cause(case, match.mismatch, self._calls)
             raise Rejection(match.cause, match.message + hint, mismatch=match.mismatch)
         self._calls += 1
         self.failed_call = None
         return call
 
 
-def _likely_cause(mismatch: Mismatch | None, earlier_calls: int) -> str:
-    if mismatch and any(
-        isinstance(wrong.got, float) and looks_like_poison(wrong.got) for wrong in mismatch.worst
-    ):
+def _likely_cause(case: Case, mismatch: Mismatch | None, earlier_calls: int) -> str:
+    # A benchmark meets poison only by chance, in memory that a test has used.
+    worst = mismatch.worst if mismatch and case.kind == "test" else ()
+    if any(isinstance(wrong.got, float) and looks_like_poison(wrong.got) for wrong in worst):
         return (
             "\nThat is what a test puts in buffers that are left empty: the entry never wrote these "
             "elements, or added into them without zeroing them."
