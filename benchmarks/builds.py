@@ -20,10 +20,10 @@ from typing import NamedTuple
 BUILD = """
 import json, os, runpy, sys, time
 import torch.utils.cpp_extension
-from kernelcup.worker.extensions import speed_up_builds
+from kernelcup.building.extensions import speed_up_builds
 
 if sys.argv[2] == "light":
-    speed_up_builds(is_rehearsal=False)
+    speed_up_builds(is_prebuild=False)
 started = time.monotonic()
 runpy.run_path(sys.argv[1])
 print(json.dumps([time.monotonic() - started, os.times().children_user + os.times().children_system]))

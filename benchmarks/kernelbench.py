@@ -14,8 +14,8 @@ from pathlib import Path
 
 from kernelcup import Judge
 from kernelcup.formats.catalog import Listing, list_tasks
+from kernelcup.formats.kernelbench.names import PROBLEM_MODULE, parse_problem
 from kernelcup.model.entry import lay_out
-from kernelcup.model.kernelbench import PROBLEM_MODULE, parse_problem
 
 LEVELS = (1, 2, 3)
 LARGEST = (1, 45)
@@ -23,7 +23,7 @@ DRAWN_FROM_EACH_LEVEL = 20
 
 
 def load(problems: dict[tuple[int, int], Listing]) -> None:
-    from kernelcup.checking.kernelbench import ModelProblem
+    from kernelcup.formats.kernelbench.checker import ModelProblem
 
     sizes_gb = {}
     for listing in problems.values():

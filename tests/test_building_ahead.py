@@ -8,15 +8,14 @@ import pytest
 from kernelbench_support import problem
 from kernelcup.formats.catalog import find_task
 from kernelcup.formats.sources import read_source
-from kernelcup.model.options import Options
-from kernelcup.model.request import Request
+from kernelcup.model.options import Options, Request
 from kernelcup.protocol import jobs
 from kernelcup.runner.caller import Caller
 from kernelcup.runner.devices import find_devices
 from kernelcup.runner.executor import Executor
 from kernelcup.runner.judging import judge_one
 from kernelcup.runner.launcher import Launcher
-from kernelcup.runner.rehearsals import rehearse
+from kernelcup.runner.prebuilds import prebuild
 from kernelcup.sandbox.folders import cache_folder
 from support import BLEND, make_run, wait_until
 
@@ -54,13 +53,13 @@ def kept(pattern):
 
 def test_a_kernelbench_entry_is_built_without_memory_and_a_crash_afterwards_loses_nothing(launcher):
     task = problem(layer="nn.Linear(10**6, 10**6)", inputs="torch.rand(10**12, 16)")
-    rehearse(request_for(BUILDS_IN_ITS_CALL, task), jobs.Outlined([]), launcher, CALLER)
+    prebuild(request_for(BUILDS_IN_ITS_CALL, task), jobs.Outlined([]), launcher, CALLER)
     assert kept("built_ahead.so")
 
 
 def test_a_compilers_error_is_met_once_and_reported_by_the_real_run(launcher):
     request = request_for(FAILS_TO_BUILD, BLEND)
-    rehearse(request, jobs.Outlined([]), launcher, CALLER)
+    prebuild(request, jobs.Outlined([]), launcher, CALLER)
     (note,) = kept("*.error")
     note.write_text(note.read_text().replace("mistyped", "remembered"))
     with contextlib.closing(Executor(launcher)) as executor:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelcup.worker.light_headers import light_headers
+from kernelcup.building.light_headers import light_headers
 from support import write
 
 INLINE = """

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from kernelcup import InputError, Mode
 from kernelcup.formats.catalog import find_task, list_tasks
 from kernelcup.formats.entries import read_entry
-from kernelcup.formats.flashinfer_traces import flashinfer_traces
+from kernelcup.formats.flashinfer.traces import flashinfer_traces
 from support import DEVICES, cli, cli_json, write
 
 PROBLEM_YML = """

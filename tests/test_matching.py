@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelcup.checking import match, utils
+from kernelcup.correctness import match
+from kernelcup.formats.gpumode import utils
 from kernelcup.model.run import Span
 
 PAIR = torch.ones(4), torch.ones(3)

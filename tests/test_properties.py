@@ -11,7 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelcup.checking import match, utils
+from kernelcup.correctness import match
+from kernelcup.formats.gpumode import utils
 from kernelcup.model.profile import Activity, make_profile
 from kernelcup.model.statistics import median_estimate
 from kernelcup.protocol import calls

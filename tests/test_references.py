@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernelcup.checking import utils
+from kernelcup.formats.gpumode import utils
 
 TASKS = Path(__file__).parent.parent / "tasks"
 Loader = Callable[[str], ModuleType]

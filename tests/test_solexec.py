@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from kernelcup import InputError, Mode
-from kernelcup.checking.solexec import _as_fp4, _fit_to_role
 from kernelcup.formats.batches import read_batch
 from kernelcup.formats.catalog import find_task, list_tasks
 from kernelcup.formats.entries import read_entry
-from kernelcup.model.arithmetic import evaluate_size
+from kernelcup.formats.flashinfer.axis_sizes import evaluate_size
+from kernelcup.formats.flashinfer.solexec import _as_fp4, _fit_to_role
 from support import DEVICES, write
 
 RETURNING = "def run(x, q_norm_weight):\n    return x[:, ::2] * q_norm_weight\n"

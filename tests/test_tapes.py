@@ -13,17 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as some
 from msgspec.structs import replace
 
-from kernelcup.judge.clock import Call
-from kernelcup.judge.meters.meter import Meter, Unmeasurable
-from kernelcup.judge.meters.whole_call import whole_call_us
-from kernelcup.judge.meters.worker_timer import without_lost_records
-from kernelcup.judge.replayer_client import EMPTY_KERNEL_NS, HOST_JITTER_NS, Calibration
-from kernelcup.judge.sampling import Card, Series, sample_until_stopped
-from kernelcup.judge.stopping import PLANS
-from kernelcup.model.failure import Rejection
-from kernelcup.model.run import Accuracy
-from kernelcup.protocol.replays import Reading
-from kernelcup.protocol.tape import (
+from kernelcup.cuda.record import reachable_memory as reach
+from kernelcup.cuda.record.cubins import Cubin
+from kernelcup.cuda.record.ordering import LEGACY, Ordering, Stream
+from kernelcup.cuda.tape import (
     BadTape,
     Binary,
     Copy,
@@ -40,9 +33,16 @@ from kernelcup.protocol.tape import (
     read_tape,
     rows_of,
 )
-from kernelcup.worker.recording import reach
-from kernelcup.worker.recording.cubins import Cubin
-from kernelcup.worker.recording.ordering import LEGACY, Ordering, Stream
+from kernelcup.judge.clock import Call
+from kernelcup.judge.meters.meter import Meter, Unmeasurable
+from kernelcup.judge.meters.whole_call import whole_call_us
+from kernelcup.judge.meters.worker_timer import without_lost_records
+from kernelcup.judge.replayer_client import EMPTY_KERNEL_NS, HOST_JITTER_NS, Calibration
+from kernelcup.judge.sampling import Card, Series, sample_until_stopped
+from kernelcup.judge.stopping import PLANS
+from kernelcup.model.failure import Rejection
+from kernelcup.model.run import Accuracy
+from kernelcup.protocol.replays import Reading
 from support import write
 
 BASE = 1 << 46

@@ -9,8 +9,8 @@ from cuda.bindings import driver as cuda
 from cuda.bindings import nvrtc
 from msgspec.structs import replace
 
+from kernelcup.cuda.record.recorder import Recorder
 from kernelcup.worker.main import Worker
-from kernelcup.worker.recording.recorder import Recorder
 
 READS_TIMER = """__device__ bool reads_timer(unsigned long long* code) {
     return (code[0] & 0xFFFF) == 0x7805 && (code[1] & 0xFFFF) == 0x5200;

@@ -17,8 +17,7 @@ from kernelcup.formats.imports import describe_outside, outside_imports
 from kernelcup.formats.sources import Source, read_source, read_sources, signed
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause
-from kernelcup.model.options import Options
-from kernelcup.model.request import Request
+from kernelcup.model.options import Options, Request
 from kernelcup.model.run import Mode, Run, Verdict
 from kernelcup.model.task import Task
 from kernelcup.protocol.jobs import Progress

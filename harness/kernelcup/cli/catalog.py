@@ -10,9 +10,9 @@ from kernelcup.cli import flags
 from kernelcup.cli.arguments import connect
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, write
 from kernelcup.formats.catalog import Listing, default_collections, find_task, visible_tasks
-from kernelcup.formats.kernelbench_problems import split_settings
+from kernelcup.formats.gpumode.folders import TASK_FILE
+from kernelcup.formats.kernelbench.problems import split_settings
 from kernelcup.formats.sheets import TaskSheet, sheet_of, summary_of
-from kernelcup.formats.task_folders import TASK_FILE
 from kernelcup.formats.uploads import checked_entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.task import Task

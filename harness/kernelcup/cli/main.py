@@ -9,8 +9,8 @@ import click
 from click.core import ParameterSource
 
 from kernelcup.cli import flags
+from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError, suggestion
-from kernelcup.model.release import VERSION
 
 COMMANDS = {
     "tasks": ("catalog", "List the tasks, or describe one."),

@@ -17,8 +17,8 @@ from kernelcup.formats.batches import STANDARD_INPUT, read_batch
 from kernelcup.formats.catalog import find_task
 from kernelcup.formats.sources import Source
 from kernelcup.model.errors import InputError
-from kernelcup.model.names import name_key
 from kernelcup.model.run import Mode, Run
+from kernelcup.model.submission import name_key
 from kernelcup.model.task import Task
 from kernelcup.report.boards import show_boards
 from kernelcup.report.sweeps import show_counts, summary_of

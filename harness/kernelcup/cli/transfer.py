@@ -12,8 +12,8 @@ from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
 from kernelcup.formats.batches import STANDARD_INPUT
 from kernelcup.formats.catalog import kernelbench_problems
 from kernelcup.formats.exports import read_runs
-from kernelcup.formats.flashinfer_traces import flashinfer_traces
-from kernelcup.formats.kernelbench_results import kernelbench_files
+from kernelcup.formats.flashinfer.traces import flashinfer_traces
+from kernelcup.formats.kernelbench.export import kernelbench_files
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run
 from kernelcup.report import text

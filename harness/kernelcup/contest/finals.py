@@ -14,10 +14,9 @@ from kernelcup.contest.scoreboard import Scoreboard
 from kernelcup.contest.standings import Results, results_of
 from kernelcup.contest.tickets import Tickets
 from kernelcup.model.errors import InputError
-from kernelcup.model.names import name_key
 from kernelcup.model.options import Limits, Options
 from kernelcup.model.run import Run
-from kernelcup.model.submission import now
+from kernelcup.model.submission import name_key, now
 from kernelcup.results.store import Store, Summary
 
 

@@ -2,8 +2,8 @@
 
 from kernelcup.contest.roster import Roster
 from kernelcup.model.errors import InputError
-from kernelcup.model.names import name_key
 from kernelcup.model.run import Run
+from kernelcup.model.submission import name_key
 from kernelcup.results.store import Store
 
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from kernelcup.contest.rules import Contest, Quotas, Schedule, moment
 from kernelcup.formats.catalog import default_collections, find_named, find_task, visible_tasks
 from kernelcup.formats.documents import YamlFile, lenient
-from kernelcup.formats.meaning import version_of
-from kernelcup.formats.task_folders import TASK_FILE
+from kernelcup.formats.gpumode.folders import TASK_FILE
+from kernelcup.formats.task_versions import version_of
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.task import Params, Task
 

@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.model.errors import InputError, suggestion
-from kernelcup.model.names import NAME_CHARACTERS, name_key
-from kernelcup.model.submission import now
+from kernelcup.model.submission import NAME_CHARACTERS, name_key, now
 from kernelcup.results.store import Store
 
 # With this many random bits a plain hash is enough: nobody can try them all.

@@ -11,7 +11,7 @@ from msgspec import Struct
 from kernelcup.contest.roster import Roster, Team
 from kernelcup.contest.rules import Contest, Phase
 from kernelcup.contest.standings import Results, is_faster, results_of
-from kernelcup.model.names import name_key
+from kernelcup.model.submission import name_key
 from kernelcup.results.store import Store, Summary
 
 

@@ -17,10 +17,9 @@ from kernelcup.contest.tickets import Ticket, Tickets
 from kernelcup.formats.sheets import TaskSheet, sheet_of
 from kernelcup.formats.uploads import checked_entry
 from kernelcup.model.errors import InputError
-from kernelcup.model.names import name_key
 from kernelcup.model.options import Choices, Limits, Options
 from kernelcup.model.run import Run, Verdict
-from kernelcup.model.submission import Submission
+from kernelcup.model.submission import Submission, name_key
 from kernelcup.results.database import StoreUnusable
 from kernelcup.results.ranking import rank
 from kernelcup.results.store import NoSuchRun, Store, Summary

@@ -19,13 +19,13 @@ from kernelcup.formats.entries import (
     is_our_output,
     read_entry,
 )
-from kernelcup.formats.flashinfer_definitions import SOL_DEFINITION
-from kernelcup.formats.flashinfer_solutions import Solution, checked_files, entry_from_solution
+from kernelcup.formats.flashinfer.definitions import SOL_DEFINITION
+from kernelcup.formats.flashinfer.solutions import Solution, checked_files, entry_from_solution
+from kernelcup.formats.kernelbench.names import parse_sample
 from kernelcup.formats.records import Record, scan_records
 from kernelcup.formats.text import read_opening, valid_unicode
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
-from kernelcup.model.kernelbench import parse_sample
 from kernelcup.model.submission import Submission
 
 STANDARD_INPUT = Path("/dev/stdin")

@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from kernelcup.formats.documents import YamlFile
 from kernelcup.formats.entries import is_ignored
-from kernelcup.formats.flashinfer_definitions import SOL_DEFINITION, name_of_definition, read_definition
-from kernelcup.formats.kernelbench_problems import names_of, problems_in, read_problem, split_settings
-from kernelcup.formats.task_folders import TASK_FILE, read_task_folder
+from kernelcup.formats.flashinfer.definitions import SOL_DEFINITION, name_of_definition, read_definition
+from kernelcup.formats.gpumode.folders import TASK_FILE, read_task_folder
+from kernelcup.formats.kernelbench.names import ProblemName, parse_problem
+from kernelcup.formats.kernelbench.problems import names_of, problems_in, read_problem, split_settings
 from kernelcup.formats.text import valid_unicode
 from kernelcup.model.errors import InputError, suggestion
-from kernelcup.model.kernelbench import ProblemName, parse_problem
-from kernelcup.model.names import NAME_CHARACTERS
+from kernelcup.model.submission import NAME_CHARACTERS
 from kernelcup.model.task import Task
 
 MAX_DEPTH = 4

@@ -9,8 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernelcup.formats.flashinfer_solutions import read_solution
-from kernelcup.formats.libraries import calling, read_from_file
+from kernelcup.formats.flashinfer.solutions import read_solution
+from kernelcup.formats.functions.libraries import calling, read_from_file
+from kernelcup.formats.kernelbench.names import task_hint_in
 from kernelcup.formats.text import (
     MAX_SOURCE_FILES,
     check_size,
@@ -22,7 +23,6 @@ from kernelcup.formats.text import (
 )
 from kernelcup.model.entry import COMPILED_SUFFIXES, HEADER_SUFFIXES, Entry, Files
 from kernelcup.model.errors import InputError
-from kernelcup.model.kernelbench import task_hint_in
 
 ENTRY_SUFFIXES = (".py", ".json", *COMPILED_SUFFIXES)
 SOURCE_SUFFIXES = (*ENTRY_SUFFIXES, *HEADER_SUFFIXES)

@@ -4,7 +4,7 @@ import ast
 
 from msgspec import Struct
 
-from kernelcup.formats.meaning import parse_python
+from kernelcup.formats.task_versions import parse_python
 from kernelcup.model.entry import Entry, Files
 from kernelcup.model.task import UTILS_SHIM, Params, RankingBy, Task
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from kernelcup.formats.documents import convert, parse_json
 from kernelcup.formats.entries import SOURCE_SUFFIXES, entry_from_files, entry_from_source, is_ignored
-from kernelcup.formats.flashinfer_solutions import Solution, checked_files, entry_from_solution
+from kernelcup.formats.flashinfer.solutions import Solution, checked_files, entry_from_solution
 from kernelcup.formats.text import MAX_SOURCE_BYTES, clean_text, decode, valid_unicode
 from kernelcup.model.entry import COMPILED_SUFFIXES, Entry, stays_inside
 from kernelcup.model.errors import InputError

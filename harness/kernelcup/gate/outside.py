@@ -1,7 +1,7 @@
 """Code that an entry imports, and that is in neither of its revisions."""
 
+from kernelcup.formats.functions.libraries import PROSE_SUFFIXES
 from kernelcup.formats.imports import OutsideImports, outside_imports
-from kernelcup.formats.libraries import PROSE_SUFFIXES
 from kernelcup.gate.snapshots import ROOTS, Repository
 from kernelcup.model.entry import Entry
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kernelcup.formats.catalog import bundled_tasks, find_named
-from kernelcup.formats.task_folders import TASK_FILE, read_task_folder
+from kernelcup.formats.gpumode.folders import TASK_FILE, read_task_folder
 from kernelcup.formats.text import valid_unicode
 from kernelcup.gate.changes import Change, changes_between, entries_of, strays, task_folders
 from kernelcup.gate.checks import Check, Checker, not_vouched_for

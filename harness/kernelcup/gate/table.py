@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from kernelcup.formats.libraries import read_library
+from kernelcup.formats.functions.libraries import read_library
 from kernelcup.formats.text import read_text
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError

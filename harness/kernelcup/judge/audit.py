@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelcup.judge import wrong_answers
+from kernelcup.correctness import mutants
 from kernelcup.judge.problem import Problem
 from kernelcup.model.task import Params
 from kernelcup.protocol.jobs import Finding
@@ -40,15 +40,15 @@ def audit_case(problem: Problem, params: Params, seed: int, other_seed: int) -> 
         yield _own_error(problem, params, draw(), exact)
     del exact
 
-    yield fails("an output of zeros", [("it", wrong_answers.zeros(expected))])
-    yield fails("a constant", wrong_answers.constants(expected))
-    yield fails("an echoed input", wrong_answers.echoes(expected, flatten_inputs(draw())[1]))
+    yield fails("an output of zeros", [("it", mutants.zeros(expected))])
+    yield fails("a constant", mutants.constants(expected))
+    yield fails("an echoed input", mutants.echoes(expected, flatten_inputs(draw())[1]))
     yield fails("another seed's answer", [("it", problem.reference(draw(other_seed)))])
-    yield fails("one wrong output", wrong_answers.each_output(expected, wrong_answers.wholly))
+    yield fails("one wrong output", mutants.each_output(expected, mutants.wholly))
     # A rule that lets a share of the elements miss is meant to let an edge go.
-    spoilers = [wrong_answers.zeroed_in_part]
-    spoilers += [] if own.accuracy.share_allowed_outside else [wrong_answers.wrong_at_an_edge]
-    yield fails("a partly wrong output", *(wrong_answers.each_output(expected, spoil) for spoil in spoilers))
+    spoilers = [mutants.zeroed_in_part]
+    spoilers += [] if own.accuracy.share_allowed_outside else [mutants.wrong_at_an_edge]
+    yield fails("a partly wrong output", *(mutants.each_output(expected, spoil) for spoil in spoilers))
 
 
 def _finiteness(params: Params, expected: Any, exact: Any) -> Finding:

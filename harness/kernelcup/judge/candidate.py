@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kernelcup.checking.match import Match, worst_accuracy
+from kernelcup.correctness.match import Match, worst_accuracy
 from kernelcup.judge.clock import Call, clocked_call
 from kernelcup.judge.dumps import FailedCall
 from kernelcup.judge.problem import Problem

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kernelcup.checking.diagnosis import is_out_of_memory
 from kernelcup.cuda.l2 import L2Flush
+from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.judge import capacity
 from kernelcup.judge.candidate import Candidate
 from kernelcup.judge.dumps import FailedCall

@@ -11,16 +11,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelcup.checking.diagnosis import is_out_of_memory, own_traceback
-from kernelcup.checking.match import BrokenReference, Match
-from kernelcup.checking.needs import unmet_need
-from kernelcup.checking.utils import set_seed
-from kernelcup.judge.exact import exact_answer
-from kernelcup.judge.wrong_answers import zeros
+from kernelcup.correctness.exact import exact_answer
+from kernelcup.correctness.match import BrokenReference, Match
+from kernelcup.correctness.mutants import zeros
+from kernelcup.diagnosis.requirements import unmet_need
+from kernelcup.diagnosis.tracebacks import is_out_of_memory, own_traceback
 from kernelcup.model.entry import lay_out
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Params, Task, describe_params
-from kernelcup.tensors.inputs import flatten_inputs
+from kernelcup.tensors.inputs import flatten_inputs, set_seed
 from kernelcup.tensors.poison import poison, watching_allocations
 
 SEED_BITS = 31

@@ -1,1 +1,3 @@
-"""The plain data that every layer shares. Nothing here imports torch."""
+"""The plain data that every process shares. Nothing here imports torch."""
+
+VERSION = "0.3.0"

@@ -1,11 +1,14 @@
 """The settings of a run: what an entrant may choose, and what an operator allows."""
 
+from typing import NamedTuple
+
 import msgspec
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Mode
+from kernelcup.model.submission import Submission
 from kernelcup.model.task import Case, Params, Task
 
 BUILD_TIMEOUT_S = 600.0
@@ -112,3 +115,12 @@ class Options(Struct, frozen=True, kw_only=True):
     @property
     def is_altered(self) -> bool:
         return self.choices.is_altered
+
+
+class Request(NamedTuple):
+    """All that a device needs in order to judge one entry."""
+
+    task: Task
+    submission: Submission
+    choices: Choices
+    limits: Limits

@@ -1,12 +1,16 @@
 """Who sent what, and when. A submission may be judged many times, and each judging is a run."""
 
+import functools
 import secrets
+import unicodedata
 from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Struct, field
 
 from kernelcup.model.entry import Entry
+
+NAME_CHARACTERS = 60
 
 
 def new_id() -> str:
@@ -27,3 +31,9 @@ class Submission(Struct, frozen=True, kw_only=True):
     """The sender's own keys, which come back with the run."""
     unreadable: str | None = None
     """Why the entry has no files. One bad file among thousands gets a run of its own."""
+
+
+@functools.lru_cache(4096)
+def name_key(name: str) -> str:
+    """Gives one key to the spellings of a name that differ in case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).split())

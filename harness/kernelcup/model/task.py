@@ -10,7 +10,9 @@ Params = dict[str, Any]
 RankingBy = Literal["last", "mean", "geom"]
 
 DEFAULT_TIMEOUT_S = 180.0
-UTILS_SHIM = "from kernelcup.checking.utils import *\n"
+UTILS_SHIM = "from kernelcup.formats.gpumode.utils import *\n"
+# A task whose entries are no plain functions has a module of this name, which the worker loads them with.
+ADAPTER_MODULE = "entry_adapter"
 
 
 class Case(Struct, frozen=True):

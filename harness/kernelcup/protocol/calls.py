@@ -88,7 +88,7 @@ class Save(Message, frozen=True):
     """Asks for the tape's saved contents, in the outbox."""
 
 
-class Rehearse(Message, frozen=True):
+class Prebuild(Message, frozen=True):
     """Asks a worker without a GPU to build what an entry will need for these inputs."""
 
     load: Load
@@ -166,7 +166,7 @@ class Saved(Message, frozen=True):
     pass
 
 
-Request = Start | Load | Map | Prepare | Go | Collect | SendTape | Save | Rehearse
+Request = Start | Load | Map | Prepare | Go | Collect | SendTape | Save | Prebuild
 Reply = (
     Started
     | Loaded

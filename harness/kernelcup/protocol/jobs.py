@@ -56,7 +56,7 @@ class Audit(Message, frozen=True):
 
 
 class Outline(Message, frozen=True):
-    """Asks for the shape of these cases' inputs, for a rehearsal."""
+    """Asks for the shape of these cases' inputs, for a prebuild."""
 
     cases: list[Params]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kernelcup.model.names import name_key
 from kernelcup.model.profile import Kernel, Profile
 from kernelcup.model.run import CaseResult, Run, Verdict, Withdrawal
+from kernelcup.model.submission import name_key
 from kernelcup.model.task import Params, describe_params
 from kernelcup.report import text
 from kernelcup.report.terminal import Grid, Terminal, verdict_style

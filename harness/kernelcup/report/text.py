@@ -2,7 +2,7 @@
 
 import re
 
-from kernelcup.model.names import NAME_CHARACTERS
+from kernelcup.model.submission import NAME_CHARACTERS
 
 SHORT_ID = 8
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from kernelcup.model.errors import InputError
-from kernelcup.model.names import name_key
+from kernelcup.model.submission import name_key
 from kernelcup.results import schema
 
 APPLICATION_ID = int.from_bytes(b"kcup")

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from kernelcup.model import VERSION
 from kernelcup.model.failure import Failure
-from kernelcup.model.options import Choices
+from kernelcup.model.options import Choices, Request
 from kernelcup.model.profile import make_profile
-from kernelcup.model.release import VERSION
-from kernelcup.model.request import Request
 from kernelcup.model.run import NO_DEVICE, CaseResult, Environment, Mode, Run, Verdict
 from kernelcup.model.statistics import Estimate, score, score_estimate
 from kernelcup.model.submission import Submission, new_id, now

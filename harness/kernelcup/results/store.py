@@ -8,9 +8,8 @@ import msgspec
 
 from kernelcup.model.entry import Entry, digest_of
 from kernelcup.model.errors import InputError
-from kernelcup.model.names import name_key
 from kernelcup.model.run import Run, Withdrawal
-from kernelcup.model.submission import Submission, now
+from kernelcup.model.submission import Submission, name_key, now
 from kernelcup.model.upgrade import upgraded
 from kernelcup.results.database import Database
 

@@ -5,7 +5,7 @@ import typing
 from pathlib import Path
 
 from kernelcup.model.failure import Rejection
-from kernelcup.model.request import Request
+from kernelcup.model.options import Request
 from kernelcup.protocol import jobs
 from kernelcup.runner.caller import Caller
 from kernelcup.runner.executor import Executor

@@ -5,8 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kernelcup.model.failure import Rejection
-from kernelcup.model.options import Choices, Limits
-from kernelcup.model.request import Request
+from kernelcup.model.options import Choices, Limits, Request
 from kernelcup.model.run import Mode, Run
 from kernelcup.model.task import Case, Params, Task
 from kernelcup.protocol import jobs
@@ -66,7 +65,7 @@ def check_task(task: Task, limits: Limits, executor: Executor, caller: Caller) -
 
 
 def outline(request: Request, executor: Executor, caller: Caller) -> jobs.Outlined | None:
-    """What a rehearsal needs to know of the task's inputs."""
+    """What a prebuild needs to know of the task's inputs."""
     cases = request.choices.cases(request.task, executor.device.is_gpu)
     order = jobs.Outline(_distinct([case.params for case in cases]))
     try:

@@ -163,7 +163,7 @@ def environment_for(device: Device) -> dict[str, str]:
         environment[name] = os.pathsep.join(str(Path(folder).absolute()) for folder in folders)
     environment |= FIXED_VARIABLES | {"CUDA_VISIBLE_DEVICES": device.uuid or ""}
     if device.capability:
-        # Named, so that a rehearsal without the GPU builds the same thing.
+        # Named, so that a prebuild without the GPU builds the same thing.
         architecture = "{}.{}".format(*device.capability) + "a" * (
             device.capability >= FIRST_SPECIFIC_CAPABILITY
         )

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelcup.model.entry import digest_of
-from kernelcup.model.kernelbench import SETTINGS_FILE
-from kernelcup.model.request import Request
+from kernelcup.model.options import Request
+from kernelcup.model.task import ADAPTER_MODULE
 from kernelcup.protocol import jobs
 from kernelcup.runner.caller import Caller, OnProgress
 from kernelcup.runner.devices import Device
 from kernelcup.runner.executor import Executor
 from kernelcup.runner.judging import outline
 from kernelcup.runner.launcher import Launcher
-from kernelcup.runner.rehearsals import rehearse
+from kernelcup.runner.prebuilds import prebuild
 
 Result = TypeVar("Result")
 Work = Callable[[Executor, Caller], Result]
@@ -97,7 +97,7 @@ class DeviceQueue:
         try:
             caller.check()
             if known := outlined.result():
-                rehearse(request, known, self.launcher, caller)
+                prebuild(request, known, self.launcher, caller)
         except CancelledError:
             pass
         finally:
@@ -105,8 +105,8 @@ class DeviceQueue:
 
     def _outline(self, request: Request) -> Future[jobs.Outlined | None]:
         task, _, choices, limits = request
-        if SETTINGS_FILE in task.files:
-            # A rehearsal draws a KernelBench problem's inputs itself, and need not wait for the device.
+        if f"{ADAPTER_MODULE}.py" in task.files:
+            # The task's adapter draws the inputs in the worker, so the build need not wait for the device.
             known: Future[jobs.Outlined | None] = Future()
             known.set_result(None if task.unsupported else jobs.Outlined([]))
             return known

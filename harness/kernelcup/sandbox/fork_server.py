@@ -14,13 +14,13 @@ import torch
 import triton
 from triton.runtime.cache import triton_key
 
-from kernelcup.model.release import VERSION
+from kernelcup.cuda.record.callbacks import Unavailable, load_cupti
+from kernelcup.model import VERSION
 from kernelcup.model.run import TimingMethod
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.processes import Ready, Spawn
 from kernelcup.sandbox.launch import Launch, fork
 from kernelcup.sandbox.strength import Sandbox, strongest_sandbox, succeeds_in_child
-from kernelcup.worker.recording.callbacks import Unavailable, load_cupti
 
 # What most workers would otherwise import for themselves.
 PRELOADED = ("setuptools", "triton.language", "triton.runtime.interpreter", "triton.testing")

@@ -13,10 +13,10 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from kernelcup.cuda.replay import main as replayer
 from kernelcup.judge import main as judge
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.processes import Ended, Spawn
-from kernelcup.replay import main as replayer
 from kernelcup.sandbox import landlock, linux, namespaces
 from kernelcup.sandbox.folders import remove_tree
 from kernelcup.sandbox.guard import Guard

@@ -7,8 +7,8 @@ from starlette.requests import ClientDisconnect
 
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.contest.service import Service
+from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
-from kernelcup.model.release import VERSION
 from kernelcup.results.database import StoreUnusable
 from kernelcup.server import popcorn, routes, site
 from kernelcup.server.exchanges import Guard, as_json

@@ -16,8 +16,8 @@ from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.contest.standings import Results, Standings
 from kernelcup.formats.sheets import TaskSheet
+from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
-from kernelcup.model.release import VERSION
 from kernelcup.server.exchanges import as_json, service_of, submit
 
 Body = TypeVar("Body")

@@ -11,7 +11,7 @@ from distributed import Client, KilledWorker, get_worker, secede
 
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause, Failure
-from kernelcup.model.request import Request
+from kernelcup.model.options import Request
 from kernelcup.model.run import Run
 from kernelcup.results.scoring import unjudged_run
 from kernelcup.runner.devices import find_devices

@@ -6,12 +6,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
 from kernelcup.model.failure import Cause, Failure
-from kernelcup.model.request import Request
+from kernelcup.model.options import Request
 from kernelcup.model.run import Run
 from kernelcup.results.scoring import lent_run, unjudged_run
 from kernelcup.results.store import Store
 from kernelcup.sweep.pool import Pool
-from kernelcup.sweep.recall import KnownRuns
+from kernelcup.sweep.reuse import KnownRuns
 
 Source = tuple[str, str, str]
 """A task's name and version, and an entry's digest."""

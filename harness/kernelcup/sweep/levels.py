@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelcup.formats.catalog import kernelbench_problems
+from kernelcup.formats.kernelbench.names import ProblemName, parse_problem
 from kernelcup.model.errors import InputError
-from kernelcup.model.kernelbench import ProblemName, parse_problem
 from kernelcup.sweep.summary import TaskCounts, pass_at_k
 
 SPEEDUPS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)

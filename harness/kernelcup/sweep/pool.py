@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause, Failure, Rejection
-from kernelcup.model.request import Request
+from kernelcup.model.options import Request
 from kernelcup.model.run import Run
 from kernelcup.results.scoring import unjudged_run
 from kernelcup.runner.caller import Caller

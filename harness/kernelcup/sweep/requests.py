@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelcup.formats.catalog import find_hinted, find_task
+from kernelcup.formats.kernelbench.names import task_hint_in
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause, Failure
-from kernelcup.model.kernelbench import task_hint_in
-from kernelcup.model.options import Options
-from kernelcup.model.request import Request
+from kernelcup.model.options import Options, Request
 from kernelcup.model.run import Run
 from kernelcup.model.submission import Submission
 from kernelcup.model.task import Task

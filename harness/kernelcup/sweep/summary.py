@@ -6,7 +6,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from kernelcup.model.kernelbench import parse_sample
+from kernelcup.formats.kernelbench.names import parse_sample
 from kernelcup.model.run import Run, Verdict
 from kernelcup.model.submission import now
 

@@ -2,10 +2,21 @@
 
 import io
 import pickle
+import random
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
+
+
+def set_seed(seed: int = 42) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    # torch.manual_seed would spend most of a millisecond noting a traceback for each absent backend.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)
 
 
 class _Pickler(pickle.Pickler):

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from kernelcup.checking.diagnosis import causes
+from kernelcup.diagnosis.exceptions import explain
+from kernelcup.diagnosis.tracebacks import causes
+from kernelcup.emulation import fp4
+from kernelcup.emulation.interpreter import kernels
 from kernelcup.judge.seeds import model_seed
 from kernelcup.model.entry import lay_out
 from kernelcup.model.failure import Rejection
 from kernelcup.tensors.outputs import flatten_output, restore_output
 from kernelcup.workbench.foreground import ending_quietly
 from kernelcup.workbench.orders import INPUTS_FILE, OUTPUT_FILE, Finding, Order, leave, take
-from kernelcup.worker import fp4
-from kernelcup.worker.failures import explain
-from kernelcup.worker.interpreter import kernels
 from kernelcup.worker.loader import load_kernel
 
 OnError = Callable[[BaseException], None]

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kernelcup.cuda.launch_errors import LaunchErrors
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.run import Location
 from kernelcup.tensors.memory import Memory
 from kernelcup.tensors.poison import ZONE_BYTES, describe_overrun, poison, watching_allocations
-from kernelcup.worker.launches import LaunchErrors
 
 # Tiny in every float, so that adding to a zone shows, and unlike the zones around the inputs, so that
 # copying from one of those shows too.

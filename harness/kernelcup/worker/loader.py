@@ -7,14 +7,14 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
-from kernelcup.checking.kernelbench import laid_out_problem
+from kernelcup.building.extensions import mark_unfinished_builds, speed_up_builds
+from kernelcup.building.search_paths import include_folders, linker_flags
 from kernelcup.model.entry import COMPILED_SUFFIXES, CompileOptions, Entry
 from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.task import ADAPTER_MODULE
 from kernelcup.worker.calling import spreading
-from kernelcup.worker.extensions import mark_unfinished_builds, speed_up_builds
-from kernelcup.worker.libraries import include_folders, linker_flags
 from kernelcup.worker.own_packages import import_library
 
 Kernel = Callable[[Any], Any]
@@ -23,18 +23,36 @@ MODULE_NAME = "submission"
 INIT_FILE = "__init__.py"
 
 
+class Adapter(Protocol):
+    """A format's own way of loading entries. The task brings it, so the worker knows no format."""
+
+    names: dict[str, Any]
+    """The globals that an entry finds defined."""
+    entry_point: str
+    """What an entry must define, in words."""
+
+    def kernel_in(self, module: object, seed: int, device: str) -> Kernel | None: ...
+
+    def inputs_without_memory(self) -> object: ...
+
+
+def task_adapter() -> Adapter | None:
+    is_there = importlib.util.find_spec(ADAPTER_MODULE)
+    return importlib.import_module(ADAPTER_MODULE).adapter if is_there else None
+
+
 def load_kernel(
-    entry: Entry, folder: Path, can_build_cuda: bool, model_seed: int = 0, is_rehearsal: bool = False
+    entry: Entry, folder: Path, can_build_cuda: bool, model_seed: int = 0, is_prebuild: bool = False
 ) -> Kernel:
     """`folder` holds the entry's files."""
-    speed_up_builds(is_rehearsal)
+    speed_up_builds(is_prebuild)
     mark_unfinished_builds(folder.parent)
-    problem = laid_out_problem()
+    adapter = task_adapter()
     module: object
     if entry.module:
         module = import_library(entry, folder)
     elif entry.binding == "python":
-        module = _import(entry, folder, problem.names if problem else {})
+        module = _import(entry, folder, adapter.names if adapter else {})
     elif not can_build_cuda and any(name.endswith(".cu") for name in entry.files):
         raise Rejection(Cause.MISSING_HARDWARE, "The entry has CUDA sources, and needs a CUDA GPU.")
     elif entry.binding == "torch":
@@ -42,14 +60,14 @@ def load_kernel(
     else:
         module = _build_with_tvm_ffi(entry, folder)
 
-    if problem and callable(model_class := getattr(module, "ModelNew", None)):
-        device = "meta" if is_rehearsal else "cuda" if can_build_cuda else "cpu"
-        return problem.build(model_class, model_seed, device)
+    device = "meta" if is_prebuild else "cuda" if can_build_cuda else "cpu"
+    if adapter and (adapted := adapter.kernel_in(module, model_seed, device)):
+        return adapted
     if entry.function is None and callable(kernel := getattr(module, "custom_kernel", None)):
         return kernel  # type: ignore[no-any-return]
     function = getattr(module, entry.function or "run", None)
     if not callable(function):
-        usual = "the class `ModelNew`" if problem else "`custom_kernel(data)` or `run(*inputs)`"
+        usual = adapter.entry_point if adapter else "`custom_kernel(data)` or `run(*inputs)`"
         wanted = f"`{entry.function}`" if entry.function else usual
         raise Rejection(
             Cause.NO_ENTRY_POINT, f"{entry.main or entry.name} has no entry point: it must define {wanted}."

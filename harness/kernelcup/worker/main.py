@@ -11,20 +11,20 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from kernelcup.building import watching
+from kernelcup.cuda.record.callbacks import Unavailable
+from kernelcup.cuda.tape import Span
+from kernelcup.diagnosis.exceptions import explain
 from kernelcup.model.entry import lay_out
 from kernelcup.protocol import calls
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.layout import Node
-from kernelcup.protocol.tape import Span
 from kernelcup.tensors.inputs import restore_inputs
 from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.outputs import compacted, flatten_output
 from kernelcup.tensors.packing import Packing, pack, packed_bytes, split, unpack
-from kernelcup.worker import hooks
-from kernelcup.worker.failures import explain
 from kernelcup.worker.loader import Kernel, load_kernel
-from kernelcup.worker.recording.callbacks import Unavailable
-from kernelcup.worker.rehearsal import rehearse
+from kernelcup.worker.prebuild import prebuild
 from kernelcup.worker.scrutiny import Scrutiny
 from kernelcup.worker.taping import Taping, skip_addresses
 from kernelcup.worker.timers import Timer, open_timer
@@ -40,9 +40,9 @@ def serve(connection: socket.socket, home: Path) -> None:
     sources = home / "sources"
     try:
         first = channel.receive()
-        if isinstance(first, calls.Rehearse):
+        if isinstance(first, calls.Prebuild):
             _install(first.load, sources, channel)
-            rehearse(first, sources)
+            prebuild(first, sources)
             channel.send(calls.Loaded())
         elif isinstance(first, calls.Start):
             Worker(channel, first, sources).serve()
@@ -54,7 +54,9 @@ def _install(load: calls.Load, sources: Path, channel: Channel[calls.Request]) -
     lay_out(load.task_files, Path.cwd())
     sys.path.insert(0, str(Path.cwd()))
     lay_out(load.entry.files, sources)
-    hooks.watch_builds(lambda active: channel.send(calls.Building(active)), load.entry.binding == "tvm-ffi")
+    watching.watch_builds(
+        lambda active: channel.send(calls.Building(active)), load.entry.binding == "tvm-ffi"
+    )
 
 
 class Worker:
@@ -62,7 +64,7 @@ class Worker:
         self._channel, self._on_gpu, self._sources = channel, start.on_gpu, sources
         self._skipped = skip_addresses() if start.method == "replay" else None
         # The driver makes one context at a time, so this costs nothing while the replayer gets its own.
-        hooks.import_extension_builder()
+        watching.import_extension_builder()
         self._memory = open_memory(start.on_gpu)
         self._taping: Taping | None = None
         self._timer: Timer | None = None

@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from kernelcup.cuda.launch_errors import LaunchErrors
+from kernelcup.diagnosis.exceptions import explain_launch
+from kernelcup.emulation import fp4
+from kernelcup.emulation.interpreter import kernels
 from kernelcup.protocol import calls
 from kernelcup.tensors.memory import Memory
-from kernelcup.worker import fp4
-from kernelcup.worker.failures import explain_launch
 from kernelcup.worker.guards import Guards
-from kernelcup.worker.interpreter import kernels
-from kernelcup.worker.launches import LaunchErrors
 
 SIGN_OF_LIFE_S = 0.1
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
+from kernelcup.cuda.record.recorder import Recorder
+from kernelcup.cuda.tape import MAX_TAPE_BYTES, SKIPPED_ADDRESS_BYTES, Span
 from kernelcup.protocol import calls
-from kernelcup.protocol.tape import MAX_TAPE_BYTES, SKIPPED_ADDRESS_BYTES, Span
 from kernelcup.tensors.memory import Memory
 from kernelcup.tensors.packing import Packing
-from kernelcup.worker.recording.recorder import Recorder
 
 PIECE_BYTES = calls.REPLY_LIMIT_BYTES // 2
 

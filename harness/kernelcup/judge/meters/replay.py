@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from kernelcup.cuda.tape import MAX_TAPE_BYTES
 from kernelcup.judge.candidate import Candidate
 from kernelcup.judge.meters.meter import Meter, Unmeasurable
 from kernelcup.judge.problem import JudgeOutOfMemory
@@ -15,7 +16,6 @@ from kernelcup.judge.transfer import new_box
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Case
 from kernelcup.protocol import calls, replays
-from kernelcup.protocol.tape import MAX_TAPE_BYTES
 from kernelcup.tensors import packing
 from kernelcup.tensors.inputs import flatten_inputs
 from kernelcup.tensors.memory import Memory

@@ -1,1 +1,0 @@
-"""What a task's checker is written with."""

@@ -1,0 +1,1 @@
+"""The rules that say when an answer is right, for every format. They run in the judge."""

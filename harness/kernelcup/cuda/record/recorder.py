@@ -1,0 +1,79 @@
+"""Listens to the driver for as long as the worker lives, and more closely during one call."""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterator
+
+from kernelcup.cuda.record.callbacks import DriverCall, Subscription
+from kernelcup.cuda.record.graphs import Graphs
+from kernelcup.cuda.record.kernels import Binaries, Kernels, LeftOut
+from kernelcup.cuda.record.reachable_memory import Allocation, Reach, allocation_at
+from kernelcup.cuda.record.transcript import WATCHED, Transcript
+from kernelcup.cuda.structures import read_fields
+from kernelcup.cuda.tape import Binary, Kernel, Span, Tape, merged
+
+MOST_NAMED = 5
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._binaries, self._graphs = Binaries(), Graphs()
+        self._transcript = Transcript(Kernels(self._binaries), self._graphs)
+        self._left_out: dict[str, None] = {}
+        self._lock = threading.Lock()
+        self._subscription = Subscription(self._binaries.add, self._on_call)
+        self._subscription.watch(("cuModuleLoad", "cuGraphInstantiate"))
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self._transcript, self._left_out = Transcript(Kernels(self._binaries), self._graphs), {}
+        self._subscription.watch(WATCHED)
+        try:
+            yield
+        finally:
+            self._subscription.watch(WATCHED, is_on=False)
+
+    def tape(
+        self, inputs: Span, outputs: list[Span], boxes: list[Span], sent_binaries: Collection[int]
+    ) -> Tape:
+        """Of the last recorded call, whose output must still be alive."""
+        steps = self._transcript.ordering.steps
+        variables = list(self._transcript.kernels.variables())
+        freed = [span for span in self._transcript.allocations if allocation_at(span.address) is None]
+        own_places = [Allocation(variable.span, [variable.span]) for variable in variables]
+        known = [*own_places, *(Allocation(span, []) for span in [inputs, *merged(freed)])]
+        reach = Reach(known, boxes)
+        reach.follow(
+            steps, [span.address for span in [inputs, *outputs, *(v.span for v in variables)] if span.nbytes]
+        )
+        used = {step.operation.binary for step in steps if isinstance(step.operation, Kernel)}
+        cubins = {number: self._binaries.cubins[number] for number in used}
+        of_variables = {variable.span for variable in variables}
+        return Tape(
+            steps=steps,
+            binaries={
+                n: Binary(None if n in sent_binaries else c.content, c.is_own) for n, c in cubins.items()
+            },
+            variables=variables,
+            allocations=[span for span in reach.allocations if span not in of_variables],
+            saved=reach.live,
+            inputs=inputs,
+            outputs=outputs,
+            left_out=list(self._left_out)[:MOST_NAMED],
+        )
+
+    def _on_call(self, call: DriverCall) -> None:
+        try:
+            with self._lock:
+                if call.name.startswith("cuModuleLoad"):
+                    self._binaries.claim_latest(read_fields(call.arguments("P")[0], "P")[0])
+                elif call.name.startswith("cuGraphInstantiate"):
+                    result, graph = call.arguments("PP")
+                    self._graphs.remember(read_fields(result, "P")[0], graph)
+                else:
+                    self._transcript.add(call)
+        except LeftOut as what:
+            self._left_out[str(what)] = None
+        except Exception as error:
+            # An exception cannot pass through the driver.
+            self._left_out[f"{call.name} ({error})"[:100]] = None

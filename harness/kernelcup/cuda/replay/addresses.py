@@ -1,0 +1,85 @@
+"""Gives a tape its memory at the very addresses that the worker had, so that every pointer stays right.
+
+Both processes are forks of one, and their drivers would choose the same addresses, from the highest that are
+free and from the lowest. So the replayer holds the high range while its own driver starts, and then has the
+driver reserve both. It cannot reserve a tape's allocations one by one: small wishes are not honoured.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+from kernelcup.cuda.driver import call, cuda
+from kernelcup.cuda.pages import PAGE_BYTES, allocate_pages, import_pages, map_pages
+from kernelcup.cuda.tape import SKIPPED_ADDRESS_BYTES, BadTape, Span, merged
+
+HIGH_RANGE_BYTES = 4 << 40
+LOW_RANGE_BYTES = 900 << 30
+# The driver reserves in these units.
+RESERVATION_BYTES = 32 << 20
+# Left free at each end, for what the driver maps while it reserves.
+MARGIN_BYTES = SKIPPED_ADDRESS_BYTES // 2
+PROT_NONE, MAP_NORESERVE = 0, 0x4000
+
+
+class HeldRange:
+    def __init__(self) -> None:
+        libc = ctypes.CDLL(None, use_errno=True)
+        libc.mmap.restype, self._unmap = ctypes.c_int64, libc.munmap
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
+        self._address = libc.mmap(
+            None, ctypes.c_size_t(HIGH_RANGE_BYTES), PROT_NONE, flags, -1, ctypes.c_int64(0)
+        )
+        if self._address == -1:
+            raise OSError(
+                ctypes.get_errno(), "the replayer cannot hold the worker's addresses (see ulimit -v)"
+            )
+
+    def hand_to_driver(self) -> Span:
+        self._unmap(ctypes.c_void_p(self._address), ctypes.c_size_t(HIGH_RANGE_BYTES))
+        start = self._address - self._address % RESERVATION_BYTES + MARGIN_BYTES
+        nbytes = HIGH_RANGE_BYTES - 2 * MARGIN_BYTES
+        return Span(int(call(cuda.cuMemAddressReserve, nbytes, PAGE_BYTES, start, 0)), nbytes)
+
+
+def reserve_low_range() -> Span:
+    return Span(int(call(cuda.cuMemAddressReserve, LOW_RANGE_BYTES, PAGE_BYTES, 0, 0)), LOW_RANGE_BYTES)
+
+
+class TapeMemory:
+    """With the box that the judge shares. That lies deep in the high range, where no worker's memory does."""
+
+    def __init__(
+        self, allocations: list[Span], ranges: list[Span], box_descriptor: int, box_bytes: int
+    ) -> None:
+        self.spans, self.box = merged(allocations, PAGE_BYTES), Span(ranges[-1].address, box_bytes)
+        self.nbytes = sum(span.nbytes for span in self.spans)
+        for span in self.spans:
+            if not any(reserved.address <= span.address and span.end <= reserved.end for reserved in ranges):
+                raise BadTape(f"its memory at {span.address:#x} cannot have the same address in the replayer")
+        self._handles = [import_pages(box_descriptor)]
+        map_pages(self._handles[0], self.box.address, box_bytes)
+        for span in self.spans:
+            map_pages(self._new_pages(span), span.address, span.nbytes)
+
+    def move(self, copy: Callable[[int, int, int], None]) -> None:
+        """To other physical pages, with the contents. The old ones are kept, or they would come back."""
+        for span in self.spans:
+            handle = self._new_pages(span)
+            map_pages(handle, self.box.end, span.nbytes)
+            copy(self.box.end, span.address, span.nbytes)
+            call(cuda.cuCtxSynchronize)
+            call(cuda.cuMemUnmap, self.box.end, span.nbytes)
+            call(cuda.cuMemUnmap, span.address, span.nbytes)
+            map_pages(handle, span.address, span.nbytes)
+
+    def release(self) -> None:
+        for span in [*self.spans, self.box]:
+            call(cuda.cuMemUnmap, span.address, span.nbytes)
+        for handle in self._handles:
+            call(cuda.cuMemRelease, handle)
+
+    def _new_pages(self, span: Span) -> Any:
+        self._handles.append(allocate_pages(span.nbytes))
+        return self._handles[-1]

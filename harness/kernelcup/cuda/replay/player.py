@@ -1,0 +1,93 @@
+"""One tape, loaded: its memory, its graph, and the box through which inputs and outputs pass."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+from kernelcup.cuda.driver import call, cuda
+from kernelcup.cuda.replay.addresses import TapeMemory
+from kernelcup.cuda.replay.context import Context
+from kernelcup.cuda.replay.graph import Launch, Node
+from kernelcup.cuda.replay.launches import Launches
+from kernelcup.cuda.tape import BadTape, Download, Kernel, Tape, read_tape
+from kernelcup.protocol import replays
+
+# Some pages answer sooner than others, by a tenth of a 2 µs kernel's time. So a small tape moves on, and a
+# score is not one placement's luck.
+REPLAYS_PER_PLACE = 4
+MOST_MOVED_BYTES = 64 << 20
+
+
+class Player:
+    def __init__(self, context: Context, load: replays.Load, box_descriptor: int) -> None:
+        self._context, self._load = context, load
+        self.tape = tape = read_tape(load.tape)
+        sizes = tape.inputs.nbytes, [span.nbytes for span in tape.outputs]
+        saved_bytes = sum(span.nbytes for span in tape.saved)
+        if sizes != (load.input_bytes, load.output_bytes) or saved_bytes > load.box_bytes:
+            raise BadTape("its sizes are not those of the recorded call")
+        context.modules.load(tape)
+        self._memory = TapeMemory(tape.allocations, context.ranges, box_descriptor, load.box_bytes)
+        starts = itertools.accumulate((span.nbytes for span in tape.saved), initial=self._memory.box.address)
+        for span, start in zip(tape.saved, starts, strict=False):
+            context.copy(context.modules.address_of(span.address), start, span.nbytes)
+        call(cuda.cuCtxSynchronize)
+        self._launches = Launches(tape.steps, context.modules)
+        self._replays = 0
+
+    def play(self) -> replays.Reading:
+        context, box = self._context, self._memory.box.address
+        self._replays += 1
+        if self._replays % REPLAYS_PER_PLACE == 0 and self._memory.nbytes <= MOST_MOVED_BYTES:
+            self._memory.move(context.copy)
+        context.copy(self.tape.inputs.address, box, self.tape.inputs.nbytes)
+        reading = context.time(self._launches.nodes)
+        for span, start in zip(self.tape.outputs, self._load.output_starts, strict=True):
+            context.copy(box + start, context.modules.address_of(span.address), span.nbytes)
+        call(cuda.cuCtxSynchronize)
+        return reading
+
+    def own_share(self) -> float:
+        """The share of the kernels' time that is spent in those that the entry brought."""
+        operations = [step.operation for step in self.tape.steps]
+        is_own = {
+            n: self.tape.binaries[op.binary].is_own
+            for n, op in enumerate(operations)
+            if isinstance(op, Kernel)
+        }
+        if len(set(is_own.values())) < 2:
+            return float(any(is_own.values()))
+        times_ms = self._time_each([node.launch for node in self._launches.nodes])
+        return sum(times_ms[n] for n in is_own if is_own[n]) / (sum(times_ms[n] for n in is_own) or 1.0)
+
+    def release(self) -> None:
+        self._launches.release()
+        self._memory.release()
+
+    def _time_each(self, launches: list[Launch]) -> list[float]:
+        """One after another, with events between them. The first pair of events shows what a pair costs."""
+        events = [call(cuda.cuEventCreate, 0) for _ in range(len(launches) + 2)]
+        marks: list[Launch] = [partial(_record_event, event) for event in events]
+        in_line = [*marks[:2], *(one for pair in zip(launches, marks[2:], strict=True) for one in pair)]
+        nodes = [Node(launch, [number - 1] if number else []) for number, launch in enumerate(in_line)]
+        self._context.time(nodes)
+        cost_ms, *times_ms = (call(cuda.cuEventElapsedTime, *pair) for pair in itertools.pairwise(events))
+        for event in events:
+            call(cuda.cuEventDestroy, event)
+        return [max(time_ms - cost_ms, 0.0) for time_ms in times_ms]
+
+
+def likeliest_fault(tape: Tape) -> str:
+    """What to tell the author of a tape that gives wrong answers."""
+    if tape.left_out:
+        return f"A recording cannot hold {' or '.join(tape.left_out)}. Do without that."
+    if any(isinstance(step.operation, Download) for step in tape.steps):
+        return (
+            "The call reads values back to the host. Keep whatever depends on the inputs' values on the GPU."
+        )
+    return "Launch the same kernels with the same arguments in every call of a case, and keep no host state."
+
+
+def _record_event(event: Any, stream: Any) -> None:
+    """As a node of its own, and not as a mere edge."""
+    call(cuda.cuEventRecordWithFlags, event, stream, cuda.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)

@@ -1,0 +1,1 @@
+"""Stands in for hardware that this machine lacks. It runs in the worker."""

@@ -1,0 +1,106 @@
+"""What `import utils` gives a task or an entry, unless the task brings its own. GPU MODE's names."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self, TypeAlias, TypeVar
+
+import torch
+
+from kernelcup.correctness.match import BrokenReference, Match, Tolerance, Tolerances, match_outputs
+from kernelcup.tensors.inputs import set_seed
+
+__all__ = [
+    "DeterministicContext",
+    "DisableCuDNNTF32",
+    "clear_l2_cache",
+    "clear_l2_cache_large",
+    "get_device",
+    "make_match_reference",
+    "match_reference",
+    "set_seed",
+    "verbose_allclose",
+    "verbose_allequal",
+]
+
+Reference = Callable[[Any], Any]
+Value = TypeVar("Value")
+ForEachOutput: TypeAlias = Value | Sequence[Value] | Mapping[str, Value]
+
+
+def match_reference(
+    data: Any,
+    output: Any,
+    reference: Reference,
+    rtol: ForEachOutput[float] = 1e-5,
+    atol: ForEachOutput[float] = 1e-8,
+    same_dtype: ForEachOutput[bool] = False,
+) -> Match:
+    """Passes when |output - expected| <= atol + rtol * |expected| everywhere. NaN never passes.
+
+    Where the output is a tuple or a dict, each setting may be one too, with a value for each part.
+    """
+    return match_outputs(output, reference(data), _tolerances(rtol, atol, same_dtype))
+
+
+def _tolerances(*settings: Any) -> Tolerances:
+    tables = [dict(enumerate(value)) if isinstance(value, tuple | list) else value for value in settings]
+    keys = [table.keys() for table in tables if isinstance(table, dict)]
+    if not keys:
+        return Tolerance(*settings)
+    if any(others != keys[0] for others in keys):
+        raise BrokenReference("its rtol, atol and same_dtype are not given for the same outputs")
+    parts = {
+        key: _tolerances(*(table[key] if isinstance(table, dict) else table for table in tables))
+        for key in keys[0]
+    }
+    return parts if any(isinstance(value, dict) for value in settings) else list(parts.values())
+
+
+def make_match_reference(reference: Reference, **tolerances: Any) -> Callable[[Any, Any], Match]:
+    """A `check_implementation` that takes the keywords of `match_reference`."""
+    return partial(match_reference, reference=reference, **tolerances)
+
+
+def verbose_allclose(
+    received: torch.Tensor, expected: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, max_print: int = 5
+) -> list[str]:
+    """The lines of a mismatch report: none if the tensors match."""
+    return match_outputs(received, expected, Tolerance(rtol, atol), max_print).message.splitlines()
+
+
+def verbose_allequal(received: torch.Tensor, expected: torch.Tensor, max_print: int = 5) -> list[str]:
+    return verbose_allclose(received, expected, rtol=0.0, atol=0.0, max_print=max_print)
+
+
+def get_device(use_cuda: bool = True) -> torch.device:
+    return torch.device("cuda" if use_cuda and torch.cuda.is_available() else "cpu")
+
+
+class DisableCuDNNTF32(ExitStack[None]):
+    """Within it, cuDNN computes in full precision and deterministically."""
+
+    def __enter__(self) -> Self:
+        for name, value in (("allow_tf32", False), ("deterministic", True)):
+            self.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
+            setattr(torch.backends.cudnn, name, value)
+        return self
+
+
+class DeterministicContext(DisableCuDNNTF32):
+    """Within it, every operator is deterministic as well."""
+
+    def __enter__(self) -> Self:
+        self.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        torch.use_deterministic_algorithms(True)
+        return super().__enter__()
+
+
+def clear_l2_cache() -> None:
+    """For an entry's own measurements. The judge flushes the cache by itself."""
+    if torch.cuda.is_available():
+        cache_bytes = torch.cuda.get_device_properties().L2_cache_size
+        torch.zeros(cache_bytes, dtype=torch.float32, device="cuda").sum()
+
+
+clear_l2_cache_large = clear_l2_cache

@@ -1,0 +1,80 @@
+"""What the store already knows of a sweep's entries, so that no source is judged or stored twice."""
+
+from msgspec.structs import replace
+
+from kernelcup.formats.imports import outside_imports
+from kernelcup.model.options import Request
+from kernelcup.model.run import NO_DEVICE, Run, Verdict
+from kernelcup.model.submission import Submission, now
+from kernelcup.results.scoring import lent_run
+from kernelcup.results.store import Store, Summary
+from kernelcup.sweep.pool import Timer
+
+
+class KnownRuns:
+    """Each method gives the id of a stored run. It looks and writes in one transaction, since another sweep
+    may be at the same entry.
+    """
+
+    def __init__(self, store: Store, timers: set[Timer], again: bool) -> None:
+        """With `again`, only runs from now on count."""
+        self._store, self._timers, self._again = store, timers, again
+        self._devices = {timer.device for timer in timers} | {NO_DEVICE}
+        self._began = now()
+        self._own_altered: set[str] = set()
+
+    def recall(self, request: Request) -> str | None:
+        """The entry's own earlier run, or one that is lent by another entry of the same source."""
+        task, submission, choices, _ = request
+        with self._store.database.transaction():
+            if own := self._own(request):
+                return own
+            if submission.unreadable:
+                return None
+            for run in self._store.lendable(submission.entry.digest, task.name):
+                if self._answers(run, request):
+                    return self._save(lent_run(self._store.load(run.id), submission, choices), submission)
+        return None
+
+    def keep(self, run: Run, request: Request) -> str:
+        with self._store.database.transaction():
+            return self._own(request) or self._save(run, request.submission)
+
+    def _own(self, request: Request) -> str | None:
+        task, submission, _, _ = request
+        runs = [run for run in self._earlier(submission, task.name) if self._answers(run, request)]
+        if submission.unreadable:
+            runs = [run for run in runs if self._store.load(run.id).message == submission.unreadable]
+        return runs[-1].id if runs else None
+
+    def _earlier(self, submission: Submission, task: str) -> list[Summary]:
+        runs = self._store.runs_like(submission, task)
+        if submission.metadata:
+            # Release 0.1, whose runs are their own submissions, dropped a line's other keys.
+            bare = self._store.runs_like(replace(submission, metadata={}), task)
+            runs = [run for run in bare if run.submission == run.id] + runs
+        return runs
+
+    def _answers(self, run: Summary, request: Request) -> bool:
+        is_same_board = run.score_us is None or (run.device, run.timing_method) in self._timers
+        return (
+            Verdict(run.verdict).is_judgement
+            and (run.task_version, run.mode) == (request.task.version, request.choices.mode)
+            and run.device in self._devices
+            and is_same_board
+            # Any other altered run may have been altered in another way.
+            and (run.id in self._own_altered if request.choices.is_altered else not run.altered)
+            # Code that it imports from outside itself may have changed since.
+            and (run.created >= self._began or not (self._again or outside_imports(request.submission.entry)))
+        )
+
+    def _save(self, run: Run, submission: Submission) -> str:
+        """An entry that was sent before stays the same submission, with its time and its withdrawal."""
+        earlier = self._earlier(submission, run.task)
+        same = [other for other in earlier if (other.mode, other.altered) == (run.mode, run.altered)]
+        if same and all(other.submission != submission.id for other in same):
+            run = replace(run, submission=same[0].submission, received=same[0].received)
+        self._store.save(run)
+        if run.altered:
+            self._own_altered.add(run.id)
+        return run.id
