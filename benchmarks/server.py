@@ -24,7 +24,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kernelcup import Judge, Run
-from kernelcup.contest.messages import Order
+from kernelcup.contest.messages import Upload
 from kernelcup.contest.roster import Roster
 from kernelcup.formats.entries import read_entry
 from kernelcup.results.store import Store
@@ -84,7 +84,7 @@ def load(folder: Path, runs: int) -> None:
         store.add((earlier_run(real, number), None) for number in range(runs))
         invited = Roster(store).invite([f"team{number}" for number in range(CLIENTS)], None)
     (folder / "contest.yml").write_text(json.dumps({"tasks": [str(TINY_TASK)]}))
-    order = msgspec.json.encode(Order(entry=read_entry(TINY_ENTRY), task="blend"))
+    order = msgspec.json.encode(Upload(entry=read_entry(TINY_ENTRY), task="blend"))
     answers_ms, failures = defaultdict(list), []
     threading.excepthook = failures.append
 

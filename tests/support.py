@@ -61,10 +61,12 @@ def sleeper(seconds):
 def make_run(score_us=100.0, author="ada", source="pass\n", **fields):
     """A ranked run, as if it had been judged."""
     case = CaseResult(params={"rows": 32}, verdict=Verdict.ACCEPTED, time_us=score_us, baseline_us=200.0)
-    name = fields.pop("name", "entry.py")
+    name, created = fields.pop("name", "entry.py"), fields.get("created", "2026-01-01T00:00:00+00:00")
     defaults = {
         "id": new_id(),
-        "created": "2026-01-01T00:00:00+00:00",
+        "submission": new_id(),
+        "created": created,
+        "received": created,
         "task": "blend",
         "task_version": "1" * 12,
         "mode": Mode.LEADERBOARD,

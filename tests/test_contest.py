@@ -11,14 +11,13 @@ from hypothesis import strategies as st
 
 from kernelcup import InputError, Options
 from kernelcup.contest.finals import Final
-from kernelcup.contest.picks import Picks
 from kernelcup.contest.reading import read_contest
 from kernelcup.contest.roster import Roster
 from kernelcup.contest.rules import Refusal
 from kernelcup.contest.scoreboard import Scoreboard
 from kernelcup.model.options import Limits
 from kernelcup.model.run import Environment
-from kernelcup.results.ranking import records, standings
+from kernelcup.results.ranking import boards_in, records
 from kernelcup.results.store import Store
 from serving import (
     BLEND_VERSION,
@@ -170,10 +169,8 @@ def test_results_that_follow_the_store_equal_those_that_are_read_whole(tmp_path_
                 run = runs[toggled % len(runs)]
                 is_withdrawn = store.withdrawal(run.id)
                 store.reinstate(run.submission) if is_withdrawn else store.withdraw(run.submission, "why")
-            results, wholes = scoreboard.public(), standings(store, every_run=True)
-            assert results.boards == standings(store)
-            held = [[row.id for row in rows] for rows in results.records.values()]
-            assert held == [[row.id for row in records(board.rows)] for board in wholes]
+            results = scoreboard.public()
+            assert results.boards == boards_in(store) and results.records == records(store, store.ranked())
 
 
 def test_a_final_publishes_what_it_previewed_and_takes_the_chosen_entry(judge_on):
@@ -207,7 +204,7 @@ def test_a_choice_outlives_a_change_of_its_task_and_the_best_is_that_on_the_boar
     best, own = stored_run(10, "ada"), stored_run(90, "bo")
     stored_run(1, "bo", environment=Environment(device="Other GPU", timing_method="cupti"))
     with Store(STORE, writing=True) as store:
-        Picks(store).choose(chosen)
+        store.choose(chosen)
         assert [finalist.run for finalist in Final(contest, store).finalists] == [rejudged.id, own.id]
         store.withdraw(chosen.submission, "a mistake")
         assert [finalist.run for finalist in Final(contest, store).finalists] == [best.id, own.id]

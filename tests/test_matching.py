@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kernelcup.correctness import match
 from kernelcup.formats.gpumode import utils
-from kernelcup.model.run import Span
+from kernelcup.model.run import IndexRange
 
 PAIR = torch.ones(4), torch.ones(3)
 
@@ -60,7 +60,7 @@ def test_a_mismatch_says_where_the_errors_lie(monkeypatch, piece, shape, spoilt,
 def test_a_pattern_is_data_too():
     output = torch.ones(8, 128)
     output[:, 31::32] = 0
-    assert checked(torch.ones(8, 128), output).mismatch.pattern.spans == (Span(1, 31, 31, period=32),)
+    assert checked(torch.ones(8, 128), output).mismatch.pattern.spans == (IndexRange(1, 31, 31, period=32),)
 
 
 @given(st.integers(0, 1 << 30), st.sampled_from([1, 2, 5, 30, 2000, 12_000]))

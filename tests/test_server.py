@@ -91,9 +91,7 @@ def test_each_route_without_a_token_and_with_another_teams(cpu):
             "GET /api/submissions/{number}": (401, 403),
             "GET /api/runs": (401, 200),
             "GET /api/runs/{run}": (401, 403),
-            "POST /api/runs/{run}/choose": (401, 403),
-            "POST /api/runs/{run}/withdraw": (401, 403),
-            "POST /api/runs/{run}/reinstate": (401, 403),
+            "POST /api/runs/{run}/{change}": (401, 403),
             "GET /api/queue": (401, 403),
             "GET /auth/init": (400, 400),
             "GET /leaderboards": (200, 200),
@@ -107,6 +105,8 @@ def test_each_route_without_a_token_and_with_another_teams(cpu):
         paths = owner.read("/openapi.json")["paths"]
         assert set(expected) == {f"{method.upper()} {path}" for path in paths for method in paths[path]}
         expected |= {
+            "POST /api/runs/{run}/choose": (401, 403),
+            "POST /api/runs/{run}/reinstate": (401, 403),
             "GET /": (200, 200),
             "GET /docs": (200, 200),
             "GET /assets/site.js": (200, 200),
@@ -129,7 +129,7 @@ def test_each_route_without_a_token_and_with_another_teams(cpu):
             with Visitor(url, token) as visitor:
                 visitor.cookies.update({"kernelcup_token": token} if token else {})
                 for route, codes in expected.items():
-                    method, path = route.format(**names).split()
+                    method, path = route.format(change="withdraw", **names).split()
                     answer = visitor.request(method, path, json={"reason": "spite"})
                     assert answer.status_code == codes[column], route
                     assert "our secret" not in answer.text and "In test 1" not in answer.text

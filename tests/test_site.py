@@ -83,7 +83,6 @@ def test_an_entrant_and_an_organiser_use_every_page(page, judge_on):
             "tasks/none",
             "submissions",
             "organiser",
-            "docs",
             "sign-in",
             "submissions/1",
         ):
@@ -98,6 +97,9 @@ def test_an_entrant_and_an_organiser_use_every_page(page, judge_on):
         expect(page.locator(".notice.bad")).to_contain_text(MARKUP)
         page.get_by_role("button", name="Reinstate").click()
         expect(page.locator(".notice.bad")).to_have_count(0)
+        page.goto(f"{url}/docs")
+        page.get_by_text("/api/boards").click()
+        expect(page.locator(".opblock-body")).to_contain_text("score_us")
     assert not complaints and all(address.startswith(url) for address in requested)
 
 

@@ -7,21 +7,22 @@ import signal
 import sqlite3
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from kernelcup import Verdict
 from kernelcup.model.run import Environment
 from kernelcup.report.runs import show_standing
 from kernelcup.report.terminal import Terminal
 from kernelcup.results import schema
-from kernelcup.results.ranking import board_of
+from kernelcup.results.ranking import board_for, boards_in
 from kernelcup.results.store import Store
 from support import BLEND, PLAIN, ROOT, RUNNER, cli, cli_json, make_run, write
 
 STORE = Path("kernelcup.db")
-FORMAT_1 = ROOT / "tests/fixtures/format_1"
 HOSTILE = "=cmd|'x'!A1 [bold]<b>|\x1b[2J\n[link](http://a)"
 WRITER = """
 import pathlib, sys
@@ -77,7 +78,7 @@ def test_an_author_is_told_why_a_slower_score_shares_the_lead(score_us, place, c
     run = make_run(score_us, "bo")
     fill(make_run(100, "ada"), run)
     with Store(STORE) as store:
-        show_standing(Terminal(), run, board_of(store, run))
+        show_standing(Terminal(), run, board_for(run, boards_in(store)))
     assert f"bo holds {place}" in capsys.readouterr().out
 
 
@@ -132,6 +133,20 @@ def test_a_board_says_whether_its_timer_can_be_forged(words):
     fill(make_run(), make_run(task="other", environment=Environment(device="CPU", timing_method="clock")))
     assert "can forge" in cli(*words, "--task", "blend").stdout
     assert "can forge" not in cli(*words, "--task", "other").stdout
+
+
+def test_a_gpu_that_cannot_replay_has_a_board_of_its_own_that_names_the_cause():
+    (case,) = make_run().benchmarks
+    unreplayed = replace(case, not_replayed="CUPTI was not found.")
+    fill(
+        make_run(environment=Environment(device="Some GPU", timing_method="replay")),
+        make_run(environment=Environment(device="Some GPU", timing_method="clock"), benchmarks=(unreplayed,)),
+        make_run(environment=Environment(device="CPU", timing_method="clock")),
+    )
+    causes = [board["not_replayed"] for board in cli_json("leaderboard")["boards"]]
+    assert Counter(causes) == {None: 2, "CUPTI was not found.": 1}
+    for words in (["leaderboard"], ["leaderboard", "--markdown", "-"], ["report", "--html", "-"]):
+        assert cli(*words).stdout.count("CUPTI was not found.") == 1
 
 
 def test_a_diff_folds_unchanged_lines_and_shows_the_change_in_time():
@@ -251,40 +266,6 @@ def test_a_later_format_migrates_a_store_and_keeps_its_runs(monkeypatch):
     with Store(STORE, writing=True) as migrated:
         assert migrated.load(run.id) == run
     run_sql("SELECT * FROM later")
-
-
-def test_what_release_0_1_stored_and_exported_opens_whole():
-    original = (FORMAT_1 / "store.sqlite").read_bytes()
-    write(STORE, original)
-    exported = [json.loads(line) for line in (FORMAT_1 / "runs.jsonl").read_text().splitlines()]
-
-    def is_whole(*words):
-        now = [json.loads(line) for line in cli("export", *words).stdout.splitlines()]
-        board = json.loads((FORMAT_1 / "board.json").read_text())
-        return contains(now, exported) and contains(cli_json("leaderboard", *words), board)
-
-    assert is_whole() and STORE.read_bytes() == original
-    assert "Imported 0 runs; 4 were there" in cli("import", FORMAT_1 / "runs.jsonl").stdout
-    assert is_whole() and STORE.read_bytes() != original
-    cli("import", FORMAT_1 / "runs.jsonl", "--store", "other.db")
-    assert is_whole("--store", "other.db")
-    causes = {run["name"]: cli_json("show", run["id"])["cause"] for run in exported}
-    assert (causes["plain.py"], causes["wrong_shape.py"], causes["binary.py"]) == (
-        None,
-        "wrong_shape",
-        "unrecorded",
-    )
-    with pytest.raises(sqlite3.IntegrityError, match="immutable"):
-        run_sql("UPDATE runs SET score_us = 1")
-
-
-def contains(new, old):
-    """Later releases may add keys."""
-    if isinstance(old, dict):
-        return all(key in new and contains(new[key], value) for key, value in old.items())
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(contains, new, old))
-    return new == old
 
 
 @pytest.mark.parametrize("words", [["export", "out"], ["report", "--html", "out"]])

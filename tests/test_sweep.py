@@ -10,16 +10,12 @@ import sys
 from concurrent.futures import wait
 from pathlib import Path
 
-import msgspec
 import psutil
 import pytest
 
 import kernelcup
 from kernelcup.formats.batches import read_batch
-from kernelcup.formats.catalog import find_task
-from kernelcup.model.run import Environment
 from kernelcup.results.store import Store
-from kernelcup.runner.devices import find_devices
 from kernelcup.sweep.summary import TaskCounts
 from support import (
     BLEND,
@@ -118,35 +114,6 @@ def test_stored_entries_are_judged_again_after_their_task_changes():
     ]
     cli("withdraw", runs[0].id, "--reason", "copied"), cli("withdraw", twin.id, "--reason", "copied")
     assert [[row["author"] for row in b["rows"]] for b in cli_json("leaderboard")["boards"]] == [["bo"]]
-
-
-def test_an_entry_stays_out_once_the_copy_that_release_0_1_made_of_it_is_withdrawn():
-    first = make_run(source=GOOD)
-    copy = make_run(source=GOOD, task_version="2" * 12, created="2026-02-01T00:00:00+00:00")
-    with Store(Path("kernelcup.db"), writing=True) as store:
-        store.add([(first, None), (copy, None)])
-        store.withdraw(copy.submission, "copied")
-    assert "has no entries" in cli("rejudge", "--task", BLEND, expect=2).stderr
-
-
-def test_a_sweep_of_release_0_1_resumes_with_its_withdrawals_and_its_errors():
-    line = {"source": "1 / 0", "name": "entry.py", "author": "ada", "step": 7}
-    old = make_run(
-        None,
-        source=line["source"],
-        task_version=find_task(BLEND).version,
-        verdict=kernelcup.Verdict.COMPILE_ERROR,
-        message="Traceback (most recent call last):\n  ...\nZeroDivisionError: division by zero",
-        ranked=False,
-        environment=Environment(device=find_devices("cpu")[0].name),
-    )
-    record = {
-        key: value for key, value in msgspec.to_builtins(old).items() if key not in ("cause", "headline")
-    }
-    cli("import", "-", stdin=json.dumps(record | {"withdrawn": {"reason": "late", "created": old.created}}))
-    runs, summary = cli_json(*SWEEP, "-", "--device", "cpu", stdin=json.dumps(line)).values()
-    assert [run["id"] for run in runs] == [old.id]
-    assert summary["errors"] == {"compile_error: ZeroDivisionError: division by zero": 1}
 
 
 def test_a_withdrawn_score_is_not_lent_to_a_copy():

@@ -1,4 +1,4 @@
-"""The standings."""
+"""The boards, in the terminal and as a page."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from kernelcup.cli.output import STANDARD_OUTPUT, Output, write
 from kernelcup.model.errors import suggestion
 from kernelcup.report.boards import boards_as_csv, boards_as_markdown, show_boards
 from kernelcup.report.terminal import Terminal
-from kernelcup.results.ranking import Board, standings
+from kernelcup.results.ranking import Board, boards_in
 from kernelcup.results.store import Store
 
 TABLE_ROWS = 20
@@ -21,7 +21,10 @@ TABLE_ROWS = 20
 @flags.task_filter
 @click.option("--all", "every_run", is_flag=True, help="Every ranked run, not only each author's best.")
 @click.option(
-    "--top", type=click.IntRange(1), metavar="N", help=f"Rows a board. In a table, {TABLE_ROWS} by default."
+    "--top",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"How many rows of each board. In a table, {TABLE_ROWS} by default.",
 )
 @click.option("--csv", "csv_path", type=flags.PATH, metavar="FILE|-", help="Write the boards as CSV.")
 @click.option(
@@ -46,7 +49,7 @@ def leaderboard(
         boards = _served_boards(output.terminal, server, task, every_run)
     else:
         with Store(store_path) as store:
-            if not (boards := standings(store, task, every_run)):
+            if not (boards := boards_in(store, task, every_run)):
                 output.terminal.line(nothing_found(store, "ranked runs", task))
     if STANDARD_OUTPUT not in (json_path, csv_path, markdown_path):
         show_boards(output.terminal, boards, top or TABLE_ROWS)
@@ -78,7 +81,7 @@ def _served_boards(terminal: Terminal, server: str, task: str | None, every_run:
     "--top",
     type=click.IntRange(1),
     metavar="N",
-    help="Entries a board, whatever the page's size. By default, what fits in 5 MB.",
+    help="How many entries of each board, whatever the page's size. By default, what fits in 5 MB.",
 )
 @click.option("--no-sources", is_flag=True, help="Leave the entries' sources out.")
 @flags.store
@@ -88,10 +91,10 @@ def report(html_path: Path, task: str | None, top: int | None, no_sources: bool,
 
     output = Output(None, html_path)
     with Store(store_path) as store:
-        page = render_page(store, task, top, with_sources=not no_sources)
-    write(html_path, page.html)
+        html, is_abridged = render_page(store, task, top, with_sources=not no_sources)
+    write(html_path, html)
     output.terminal.line(f"Wrote {html_path}.")
-    if page.is_abridged:
+    if is_abridged:
         output.terminal.line(ABRIDGED, "dim")
 
 

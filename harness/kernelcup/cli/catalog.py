@@ -40,7 +40,7 @@ def tasks(
         described = [_row(sheet, sheet.summary)]
     elif server:
         with connect(server) as remote:
-            described = [_row(sheet, sheet.summary) for sheet in remote.sheets()]
+            described = [_row(sheet, sheet.summary) for sheet in remote.statements()]
     else:
         listings = visible_tasks([*map(Path, given)] or [*collections, *default_collections()])
         described = [_describe(listing) for listing in listings]
@@ -74,7 +74,7 @@ def _sheet(task: str, collections: tuple[Path, ...], server: str | None) -> Task
     if not server:
         return sheet_of(find_task(task, collections))
     with connect(server) as remote:
-        return remote.sheet(task)
+        return remote.statement(task)
 
 
 @click.command()

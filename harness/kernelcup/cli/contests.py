@@ -6,9 +6,9 @@ import click
 import msgspec
 
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import connect, existing_store
+from kernelcup.cli.arguments import connect
 from kernelcup.cli.output import Output
-from kernelcup.contest.picks import Picks
+from kernelcup.cli.records import changed_run
 from kernelcup.contest.reading import read_contest
 from kernelcup.contest.rules import Phase
 from kernelcup.contest.scoreboard import Scoreboard
@@ -72,11 +72,6 @@ def _show_caveats(terminal: Terminal, phase: Phase, outdated_tasks: list[str]) -
 @flags.store
 def choose(run_id: str, server: str | None, store_path: Path) -> None:
     """Send this run's entry to its task's final, in place of the team's best."""
-    if server:
-        with connect(server) as remote:
-            run = remote.choose(run_id).run
-    else:
-        with existing_store(store_path) as store:
-            Picks(store).choose(run := store.load(run_id))
+    run = changed_run(run_id, "choose", server, store_path)
     chosen = f"{run.name} ({run.id[: text.SHORT_ID]})"
     Output(None).terminal.line(f"{chosen} is the entry of {run.author} for the final of {run.task}.")

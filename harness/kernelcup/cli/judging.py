@@ -22,7 +22,7 @@ from kernelcup.model.run import Mode
 from kernelcup.report.comparisons import show_comparison
 from kernelcup.report.runs import show_standing
 from kernelcup.report.terminal import judging_progress
-from kernelcup.results.ranking import board_of
+from kernelcup.results.ranking import board_for, boards_in
 from kernelcup.results.store import Store
 
 
@@ -66,7 +66,7 @@ def judge_one(
     show(run)
     if run.mode is Mode.LEADERBOARD:
         with Store(store_path) as store:
-            show_standing(output.terminal, run, board_of(store, run))
+            show_standing(output.terminal, run, board_for(run, boards_in(store, run.task)))
     sys.exit(run.verdict.exit_code)
 
 

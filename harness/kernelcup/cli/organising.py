@@ -163,8 +163,8 @@ def finals(
 
 
 def _limits(scheduler: str | None, allow_weak_sandbox: bool, **others: Any) -> Limits:
-    """A cluster's machines are not ours to try: each refuses a run that it cannot confine."""
-    # Only on Linux, while every command's --help works anywhere.
+    """Checks only this machine's sandbox. A cluster's machine refuses a run that it cannot confine."""
+    # This import works only on Linux, and a command's --help must work anywhere.
     from kernelcup.sandbox.strength import strongest_sandbox
 
     if not allow_weak_sandbox and not scheduler and (missing := strongest_sandbox().missing_protections):

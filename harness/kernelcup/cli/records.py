@@ -15,7 +15,7 @@ from kernelcup.report.boards import history_grid
 from kernelcup.report.comparisons import show_comparison, show_source_diff, source_diff
 from kernelcup.report.runs import show_record
 from kernelcup.results.compare import compare_runs
-from kernelcup.results.store import Store
+from kernelcup.results.store import Change, Store
 
 
 @click.command()
@@ -94,16 +94,7 @@ def diff(old_id: str, new_id: str, store_path: Path, json_path: Path | None) -> 
 @flags.store
 def withdraw(run_id: str, reason: str, server: str | None, store_path: Path) -> None:
     """Take a run off its board. It stays in the store, with the reason."""
-    if not reason:
-        raise click.UsageError("The reason cannot be empty.")
-    if server:
-        with connect(server) as remote:
-            run = remote.withdraw(run_id, reason).run
-    else:
-        with existing_store(store_path) as store:
-            run = store.load(run_id)
-            store.withdraw(run.submission, reason)
-    _confirm("Withdrew", run)
+    _confirm("Withdrew", changed_run(run_id, "withdraw", server, store_path, reason))
 
 
 @click.command()
@@ -112,14 +103,16 @@ def withdraw(run_id: str, reason: str, server: str | None, store_path: Path) -> 
 @flags.store
 def reinstate(run_id: str, server: str | None, store_path: Path) -> None:
     """Put a withdrawn run back on its board, with the time at which it was submitted."""
+    _confirm("Reinstated", changed_run(run_id, "reinstate", server, store_path))
+
+
+def changed_run(run_id: str, change: Change, server: str | None, store_path: Path, reason: str = "") -> Run:
     if server:
         with connect(server) as remote:
-            run = remote.reinstate(run_id).run
-    else:
-        with existing_store(store_path) as store:
-            run = store.load(run_id)
-            store.reinstate(run.submission)
-    _confirm("Reinstated", run)
+            return remote.change(run_id, change, reason).run
+    with existing_store(store_path) as store:
+        store.change(run := store.load(run_id), change, reason)
+    return run
 
 
 def _confirm(verb: str, run: Run) -> None:

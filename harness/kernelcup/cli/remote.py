@@ -10,7 +10,7 @@ import click
 from kernelcup.cli.arguments import connect, make_options, typed_command
 from kernelcup.cli.output import Output
 from kernelcup.cli.verdicts import present
-from kernelcup.contest.messages import Order, Status
+from kernelcup.contest.messages import Status, Upload
 from kernelcup.contest.rules import Phase
 from kernelcup.formats.entries import read_entry
 from kernelcup.formats.uploads import checked_entry
@@ -45,9 +45,9 @@ def _judge(
     **given: Any,
 ) -> None:
     output, options = Output(json_path, trace, inputs=[sub]), make_options(command=typed_command(), **given)
-    order = Order(entry=checked_entry(read_entry(sub)), task=task, choices=options.choices)
+    upload = Upload(entry=checked_entry(read_entry(sub)), task=task, choices=options.choices)
     with connect(server) as remote:
-        status = remote.submit(order)
+        status = remote.submit(upload)
         asides.line(f"Submission {status.number} was received{_place(status)}.", "dim")
         try:
             with progress_bar("Queued") as show:

@@ -17,14 +17,13 @@ from kernelcup.formats.batches import STANDARD_INPUT, read_batch
 from kernelcup.formats.catalog import find_task
 from kernelcup.formats.sources import Source
 from kernelcup.model.errors import InputError
-from kernelcup.model.run import Mode, Run
-from kernelcup.model.submission import name_key
+from kernelcup.model.run import Run
 from kernelcup.model.task import Task
 from kernelcup.report.boards import show_boards
 from kernelcup.report.sweeps import show_counts, summary_of
 from kernelcup.report.terminal import progress_bar
-from kernelcup.results.ranking import standings
-from kernelcup.results.store import Store, Summary
+from kernelcup.results.ranking import boards_in
+from kernelcup.results.store import Store
 from kernelcup.sweep.levels import levels_of
 from kernelcup.sweep.summary import SweepCounts
 
@@ -76,29 +75,11 @@ def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, *
         raise click.UsageError("Give a task with --task.")
     problem = find_task(task, collections)
     with Store(store_path) as store:
-        if not (standing := _standing(store, problem.name)):
+        if not (standing := store.to_rejudge(problem.name)):
             raise InputError(f"{store_path} has no entries for {problem.name}.")
         stored = (store.load(run.id) for run in standing)
         submissions = (run.as_submission() for run in stored if run.entry.files)
         _sweep(problem, collections, submissions, len(standing), store_path=store_path, **given)
-
-
-def _standing(store: Store, task: str) -> list[Summary]:
-    """A run for each author's source, oldest first. One that was sent twice keeps the earlier time."""
-    runs = [run for run in store.history(task) if run.mode == Mode.LEADERBOARD]
-    withdrawn = store.withdrawn()
-    # The copies that release 0.1 made for each version are submissions apart, and the latest one decides.
-    latest = {_source(run): run.task_version for run in reversed(runs)}
-    runs = [run for run in runs if run.submission not in withdrawn]
-    standing = {_source(run) for run in runs if run.task_version == latest[_source(run)]}
-    first: dict[tuple[str, str], Summary] = {}
-    for run in sorted(runs, key=lambda run: run.received):
-        first.setdefault(_source(run), run)
-    return [run for source, run in first.items() if source in standing]
-
-
-def _source(run: Summary) -> tuple[str, str]:
-    return name_key(run.author), run.digest
 
 
 def _sweep(
@@ -137,7 +118,7 @@ def _sweep(
     if len(counts.tasks) == 1:
         ((name, counted),) = counts.tasks.items()
         with Store(store_path) as store:
-            if boards := [board for board in standings(store, name) if board.task_version == counted.version]:
+            if boards := [board for board in boards_in(store, name) if board.task_version == counted.version]:
                 output.terminal.line()
                 show_boards(output.terminal, boards, TOP_ROWS)
 

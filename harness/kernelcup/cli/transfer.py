@@ -17,6 +17,7 @@ from kernelcup.formats.kernelbench.export import kernelbench_files
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run
 from kernelcup.report import text
+from kernelcup.results import early_runs
 from kernelcup.results.store import Store
 
 
@@ -80,9 +81,12 @@ def _run_records(store: Store, runs: Iterator[Run]) -> Iterator[object]:
 def import_runs(paths: tuple[Path, ...], store_path: Path) -> None:
     """Add runs from `export` or `--json` (- for standard input): all of them or none, and none twice."""
     seen = itertools.count()
-    records = (record for path in paths for record in read_runs(STANDARD_INPUT if str(path) == "-" else path))
-    with Store(store_path, writing=True) as store:
+    sources = [STANDARD_INPUT if str(path) == "-" else path for path in paths]
+    records = (record for path in sources for record in read_runs(path, early_runs.migrate_run))
+    with Store(store_path, writing=True) as store, store.database.transaction():
         added = store.add(record for record, _ in zip(records, seen, strict=False))
+        for statement in early_runs.MARK_SUBMISSIONS:
+            store.database.query(statement)
     Output(None).terminal.line(
         f"Imported {text.counted(added, 'run')}; {next(seen) - added:,} were there already."
     )

@@ -9,11 +9,12 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from kernelcup.contest.messages import Boards, Explanation, History, Order, Record, Status
+from kernelcup.contest.messages import Boards, History, Status, StoredRun, Upload, WithdrawalReason
 from kernelcup.contest.standings import Standings
 from kernelcup.formats.sheets import TaskSheet
 from kernelcup.formats.uploads import MAX_UPLOAD_BYTES
 from kernelcup.model.errors import InputError
+from kernelcup.results.store import Change
 
 Answer = TypeVar("Answer")
 
@@ -49,10 +50,10 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self._http.close()
 
-    def sheets(self) -> list[TaskSheet]:
+    def statements(self) -> list[TaskSheet]:
         return self._ask(list[TaskSheet], "tasks")
 
-    def sheet(self, task: str) -> TaskSheet:
+    def statement(self, task: str) -> TaskSheet:
         return self._ask(TaskSheet, f"tasks/{quote(task, safe='')}")
 
     def boards(self, task: str | None, every_run: bool = False) -> Boards:
@@ -64,22 +65,16 @@ class Server:
     def history(self, task: str | None, author: str | None, limit: int) -> History:
         return self._ask(History, "runs", task=task, author=author, limit=limit)
 
-    def record(self, run_id: str) -> Record:
-        return self._ask(Record, _run(run_id))
+    def record(self, run_id: str) -> StoredRun:
+        return self._ask(StoredRun, _run(run_id))
 
-    def withdraw(self, run_id: str, reason: str) -> Record:
-        return self._ask(Record, f"{_run(run_id)}/withdraw", Explanation(reason))
+    def change(self, run_id: str, change: Change, reason: str) -> StoredRun:
+        return self._ask(StoredRun, f"{_run(run_id)}/{change}", WithdrawalReason(reason))
 
-    def reinstate(self, run_id: str) -> Record:
-        return self._ask(Record, f"{_run(run_id)}/reinstate", {})
+    def submit(self, upload: Upload) -> Status:
+        return self._ask(Status, "submissions", upload)
 
-    def choose(self, run_id: str) -> Record:
-        return self._ask(Record, f"{_run(run_id)}/choose", {})
-
-    def submit(self, order: Order) -> Status:
-        return self._ask(Status, "submissions", order)
-
-    def wait(self, status: Status, on_status: Callable[[Status | None], None]) -> Record:
+    def wait(self, status: Status, on_status: Callable[[Status | None], None]) -> StoredRun:
         """`on_status` gets None while the server does not answer."""
         last_answer = time.monotonic()
         while True:

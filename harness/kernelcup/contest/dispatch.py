@@ -33,7 +33,7 @@ class Attempt:
     ticket: Ticket
     future: Future[Run] = field(default_factory=Future)
     progress: Progress | None = None
-    """None while it waits for a device."""
+    """This is None while the attempt waits for a device."""
 
 
 class Dispatcher:
@@ -51,7 +51,7 @@ class Dispatcher:
         self._thread = threading.Thread(target=self._work, name="kernelcup-dispatcher")
 
     def start(self) -> None:
-        # An empty entry, so that the first entrant does not wait for torch's import.
+        # An empty entry warms the judge, so that the first entrant does not wait for torch's import.
         for task in itertools.islice(self._contest.tasks.values(), 1):
             self._judge.submit("", Options(mode=Mode.TEST, **asdict(self._limits)), task=task)
         self._thread.start()
@@ -69,7 +69,7 @@ class Dispatcher:
         return attempt.progress if attempt else None
 
     def place(self, ticket: Ticket) -> int:
-        """Among those that wait, from 1."""
+        """Gives a ticket's place among those that wait, counted from 1."""
         places = self._places
         return places.get(ticket.number, len(places) + 1)
 
@@ -110,7 +110,7 @@ class Dispatcher:
         self._places = {ticket.number: place for place, ticket in enumerate(waiting + later, 1)}
 
     def _in_turns(self, tickets: list[Ticket]) -> list[Ticket]:
-        """Each team's oldest, beginning with the team whose last turn is longest ago, and so on."""
+        """Orders the tickets in rounds of one for each team. The team that has waited longest goes first."""
         seen: Counter[str] = Counter()
         rounds = {}
         for ticket in tickets:

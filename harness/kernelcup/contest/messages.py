@@ -20,10 +20,10 @@ class Overview(Struct, frozen=True, kw_only=True):
     devices: list[str]
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class Upload(Struct, frozen=True, kw_only=True):
     entry: Entry
     task: str | None = None
-    """By default the one that the entry names."""
+    """By default it is the task that the entry names."""
     choices: Choices = Choices()
 
 
@@ -39,7 +39,7 @@ class Status(Struct, frozen=True, kw_only=True):
     state: Literal["queued", "judging", "done"]
     withdrawn: bool
     place: int | None = None
-    """In the queue, from 1."""
+    """Its place in the queue, counted from 1."""
     progress: Progress | None = None
     run: str | None = None
     verdict: Verdict | None = None
@@ -47,14 +47,14 @@ class Status(Struct, frozen=True, kw_only=True):
     device: str | None = None
 
 
-class Record(Struct, frozen=True):
+class StoredRun(Struct, frozen=True):
     run: Run
     withdrawn: Withdrawal | None
 
 
 class History(Struct, frozen=True):
     runs: list[dict[str, Any]]
-    """As `history --json` gives them."""
+    """The runs are as `history --json` gives them."""
 
 
 class Boards(Struct, frozen=True):
@@ -62,5 +62,5 @@ class Boards(Struct, frozen=True):
     phase: Phase
 
 
-class Explanation(Struct, frozen=True):
-    reason: str
+class WithdrawalReason(Struct, frozen=True):
+    reason: str = ""

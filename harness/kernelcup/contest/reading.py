@@ -43,7 +43,7 @@ class ContestFile(Struct):
 def every_task(collections: Sequence[Path]) -> Contest:
     tasks = {}
     for listing in visible_tasks([*collections, *default_collections()]):
-        # `tasks` says what is wrong with it.
+        # A task that cannot be read is left out. The `tasks` command says what is wrong with it.
         with contextlib.suppress(InputError):
             tasks[listing.name] = listing.read()
     return Contest(name="kernelcup", tasks=tasks)
@@ -89,7 +89,7 @@ def _refuse_unknown_keys(document: YamlFile, given: object, schema: type[Struct]
 
 
 def _find(given: str, folder: Path, collections: Sequence[Path]) -> Task:
-    """From the contest's folder, so that it means the same wherever the command is typed."""
+    """Looks from the contest's folder, so that the file means the same wherever a command is typed."""
     if "/" in given or (folder / given).is_file() or (folder / given / TASK_FILE).is_file():
         return find_task((folder / given).absolute())
     return find_named(given, [*collections, *filter(Path.is_dir, [folder / "tasks"]), *default_collections()])
@@ -111,7 +111,7 @@ def _schedule(spec: ContestFile, document: YamlFile) -> Schedule:
 
 
 def _with_hidden_cases(task: Task, listed: ListedTask, document: YamlFile, keys: Keys) -> Task:
-    """Always a version of its own, so that a final's runs never join the public board."""
+    """The task always gets a version of its own, so that a final's runs never join the public board."""
     tests = _cases(task, listed.hidden_tests or [], document, (*keys, "hidden_tests"))
     benchmarks = _cases(task, listed.hidden_benchmarks or [], document, (*keys, "hidden_benchmarks"))
     return replace(

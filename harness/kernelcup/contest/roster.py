@@ -43,7 +43,7 @@ class Roster:
         self._database = store.database
 
     def invite(self, names: list[str], team: str | None, as_organisers: bool = False) -> list[Invitation]:
-        """All or none. Someone who is known already gets a further token."""
+        """Invites all of them or none. Someone who is known already gets a further token."""
         with self._database.transaction():
             return [self._invite(_checked(name), team, as_organisers) for name in names]
 
@@ -65,14 +65,14 @@ class Roster:
         return [Member(name, Team(*team)) for name, *team in self._database.query(query)]
 
     def teams(self) -> dict[str, Team]:
-        """By the key of each name that stands for them."""
+        """Gives each team under the key of its own name and of each member's."""
         teams = {row[0]: Team(*row) for row in self._database.query("SELECT * FROM teams")}
         return teams | {
             key: teams[team] for key, team in self._database.query("SELECT key, team FROM members")
         }
 
     def revoke(self, name: str) -> int:
-        """Every token of a member, or of a team. Counts those that still worked."""
+        """Ends every token of a member or of a team, and counts those that still worked."""
         with self._database.transaction():
             self._team_of(name)
             revoked = self._database.query(
@@ -126,7 +126,7 @@ class Roster:
 def _checked(name: str) -> str:
     name = unicodedata.normalize("NFC", " ".join(name.split()))
     if not 0 < len(name) <= NAME_CHARACTERS or not name.isprintable():
-        raise InputError(f"'{name[:80]}' is no name. Use 1 to {NAME_CHARACTERS} printable characters.")
+        raise InputError(f"'{name[:80]}' cannot be a name. Use 1 to {NAME_CHARACTERS} printable characters.")
     return name
 
 

@@ -1,7 +1,7 @@
 """What an organiser has set: the tasks, the times and the limits."""
 
 from datetime import UTC, datetime
-from enum import Enum, StrEnum, auto
+from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,12 +13,14 @@ from kernelcup.model.task import Task
 Count = Annotated[int, Meta(ge=0)]
 
 
-class Reason(Enum):
-    TOKEN = auto()
-    FORBIDDEN = auto()
-    NOT_FOUND = auto()
-    LIMIT = auto()
-    SIZE = auto()
+class Reason(IntEnum):
+    """Why a request is refused. The values are the statuses with which a server answers."""
+
+    TOKEN = 401
+    FORBIDDEN = 403
+    NOT_FOUND = 404
+    SIZE = 413
+    LIMIT = 429
 
 
 class Refusal(InputError):
@@ -41,7 +43,7 @@ class Phase(StrEnum):
 
 
 class Quotas(Struct, frozen=True):
-    """For each team."""
+    """These limits apply to each team, over all tasks."""
 
     ranked_per_hour: Count | None = None
     other_per_hour: Count | None = None
@@ -70,13 +72,13 @@ class Schedule(Struct, frozen=True):
 class Contest(Struct, frozen=True, kw_only=True):
     name: str
     tasks: dict[str, Task]
-    """By name, as entrants know them."""
+    """The tasks by name, as entrants know them."""
     final_tasks: dict[str, Task] = {}
-    """With their hidden cases."""
+    """The same tasks with their hidden cases."""
     schedule: Schedule = Schedule()
     quotas: Quotas = Quotas()
     file: Path | None = None
-    """Without one it is no competition, only a machine that is shared."""
+    """Without a file there is no competition, only a machine that is shared."""
 
     def task(self, name: str) -> Task:
         for task in self.tasks.values():
@@ -87,7 +89,7 @@ class Contest(Struct, frozen=True, kw_only=True):
 
 
 def moment(text: str) -> datetime:
-    """UTC where no zone is given."""
+    """Reads a time, which is in UTC where no zone is given."""
     parsed = datetime.fromisoformat(text)
     return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 

@@ -2,14 +2,13 @@
 
 import shutil
 from datetime import datetime
-from typing import Any
 
+import msgspec
 from msgspec.structs import asdict, replace
 
 from kernelcup.api import Judge
 from kernelcup.contest.dispatch import Dispatcher
-from kernelcup.contest.messages import Boards, History, Order, Overview, Record, Status
-from kernelcup.contest.picks import Picks
+from kernelcup.contest.messages import Boards, History, Overview, Status, StoredRun, Upload
 from kernelcup.contest.roster import Member, Roster
 from kernelcup.contest.rules import Contest, Phase, Quotas, Reason, Refusal, in_words, moment
 from kernelcup.contest.scoreboard import Scoreboard
@@ -18,26 +17,26 @@ from kernelcup.formats.sheets import TaskSheet, sheet_of
 from kernelcup.formats.uploads import checked_entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Choices, Limits, Options
-from kernelcup.model.run import Run, Verdict
+from kernelcup.model.run import Run
 from kernelcup.model.submission import Submission, name_key
 from kernelcup.results.database import StoreUnusable
 from kernelcup.results.ranking import rank
-from kernelcup.results.store import NoSuchRun, Store, Summary
+from kernelcup.results.store import Change, NoSuchRun, Store, Summary
 
-# Kept free for the runs of what has been accepted already.
+# This much of the disk is kept free for the runs of the submissions that are already queued.
 RESERVE_BYTES = 64 << 20
-NOTE_CHARACTERS = 2000
+COMMAND_CHARACTERS = 2000
 
 
 class Service:
     def __init__(self, contest: Contest, store: Store, judge: Judge, limits: Limits) -> None:
         self.contest, self.store, self.capacity = contest, store, judge.capacity
-        self.roster, self.picks = Roster(store), Picks(store)
+        self.roster = Roster(store)
         self.scoreboard = Scoreboard(contest, store)
         self.dispatcher = Dispatcher(contest, store, judge, limits)
         self._tickets = Tickets(store)
-        self._sheets = {name: sheet_of(task) for name, task in contest.tasks.items()}
-        self._final_sheets = [sheet_of(task) for task in contest.final_tasks.values()]
+        self._statements = {name: sheet_of(task) for name, task in contest.tasks.items()}
+        self._final_statements = [sheet_of(task) for task in contest.final_tasks.values()]
 
     def overview(self) -> Overview:
         return Overview(
@@ -48,17 +47,19 @@ class Service:
             devices=self.capacity.devices,
         )
 
-    def sheets(self, viewer: Member | None) -> list[TaskSheet]:
-        return list(self._current_sheets().values()) if self._sees_tasks(viewer) else []
+    def statements(self, viewer: Member | None) -> list[TaskSheet]:
+        return list(self._current_statements().values()) if self._sees_tasks(viewer) else []
 
-    def sheet(self, viewer: Member | None, name: str) -> TaskSheet:
+    def statement(self, viewer: Member | None, name: str) -> TaskSheet:
         if not self._sees_tasks(viewer):
             raise self._not_started()
-        return self._current_sheets()[self.contest.task(name).name]
+        return self._current_statements()[self.contest.task(name).name]
 
     def whole_boards(self, task: str | None) -> Boards:
-        """The public boards with every ranked run."""
-        return Boards(rank(self.scoreboard.every_run(task, is_public=True)), self.scoreboard.phase())
+        """Gives the public boards with every ranked run."""
+        return Boards(
+            rank(self.store, self.scoreboard.every_run(task, is_public=True)), self.scoreboard.phase()
+        )
 
     def check_open(self, member: Member, at: datetime | None = None) -> None:
         """Refuses a member who may not send or change anything."""
@@ -72,46 +73,46 @@ class Service:
             why = f"the deadline was {in_words(deadline)}" if deadline else "its final has been published"
             raise Refusal(Reason.FORBIDDEN, f"{self.contest.name} is over: {why}.")
 
-    def submit(self, member: Member, order: Order, received: str) -> Status:
+    def submit(self, member: Member, upload: Upload, received: str) -> Status:
         """Once this returns, the submission will be judged."""
-        entry = replace(checked_entry(order.entry), author=member.team.name)
+        entry = replace(checked_entry(upload.entry), author=member.team.name)
         submission = Submission(entry=entry, received=received, metadata={"member": member.name})
         self.check_open(member, moment(received))
-        if (name := order.task or entry.task_hint) is None:
+        if (name := upload.task or entry.task_hint) is None:
             raise InputError("Give a task, or begin the entry with `#!POPCORN leaderboard NAME`.")
         task = self.contest.task(name)
-        self._check_choices(order.choices)
-        order.choices.cases(task, self.capacity.on_gpu)
+        self._check_choices(upload.choices)
+        upload.choices.cases(task, self.capacity.on_gpu)
         if shutil.disk_usage(self.store.path).free < RESERVE_BYTES:
             raise StoreUnusable(self.store.path, "the disk is full")
         quotas = Quotas() if member.team.is_organiser else self.contest.quotas
-        ticket = self._tickets.issue(member, submission, task.name, order.choices, quotas)
+        ticket = self._tickets.issue(member, submission, task.name, upload.choices, quotas)
         self.dispatcher.wake()
-        return self._statuses([ticket])[0]
+        return self._status(ticket)
 
     def status(self, member: Member, number: int) -> Status:
         ticket = self._tickets.numbered(number)
         if ticket.team != member.team.key and not member.team.is_organiser:
             raise Refusal(Reason.FORBIDDEN, f"Submission {number} is another team's.")
         if ticket.run is None:
-            # Its client would wait for as long as the ban lasts.
+            # A banned team's client would otherwise wait for as long as the ban lasts.
             _refuse_banned(member)
-        return self._statuses([ticket])[0]
+        return self._status(ticket)
 
     def statuses(self, member: Member, task: str | None, limit: int) -> list[Status]:
-        """The team's own, the newest first."""
-        name = self.sheet(member, task).name if task else None
+        """Lists the team's own submissions, the newest first."""
+        name = self.statement(member, task).name if task else None
         return self._statuses(self._tickets.latest(member.team.key, name, limit))
 
     def queue(self, member: Member, judged: int) -> list[Status]:
-        """Every team's unjudged submissions in their order, then the latest that are done."""
+        """Lists every team's unjudged submissions in their order, then the latest that are done."""
         _require_organiser(member)
         waiting = sorted(self._statuses(self._tickets.unjudged()), key=lambda status: status.place or 0)
         latest = self._tickets.latest(None, None, len(waiting) + judged)
         return waiting + self._statuses([ticket for ticket in latest if ticket.run][:judged])
 
     def final_runs(self, member: Member) -> list[Summary]:
-        """The team's own in the published final, those that failed too."""
+        """Lists the team's own runs in the published final, including those that failed."""
         return [run for run in self.scoreboard.final_runs() if self.may_change(member, run)]
 
     def history(self, member: Member, task: str | None, author: str | None, limit: int) -> History:
@@ -121,7 +122,7 @@ class Service:
             author = member.team.name
         return History(self.store.listing(task, author, limit))
 
-    def record(self, viewer: Member | None, id_prefix: str) -> Record:
+    def record(self, viewer: Member | None, id_prefix: str) -> StoredRun:
         """Once the contest is over, what stands on its boards is open to everyone."""
         is_over = self.scoreboard.phase().is_over
         if viewer is None and not is_over:
@@ -130,7 +131,7 @@ class Service:
             run = self.store.load(id_prefix)
         except NoSuchRun:
             raise Refusal(Reason.NOT_FOUND, f"No single run has an id like '{id_prefix[:20]}'.") from None
-        record = Record(run, self.store.withdrawal(run.id))
+        record = StoredRun(run, self.store.withdrawal(run.id))
         is_open = is_over and not record.withdrawn and self.scoreboard.is_on_show(Summary.of(run))
         if not is_open and not (viewer and self.may_change(viewer, run)):
             raise Refusal(Reason.FORBIDDEN, "That run is another team's.")
@@ -139,46 +140,27 @@ class Service:
     def may_change(self, member: Member, run: Run | Summary) -> bool:
         return member.team.is_organiser or name_key(run.author) in (member.team.key, name_key(member.name))
 
-    def withdraw(self, member: Member, own: Run | Status, reason: str) -> None:
-        self.check_open(member)
-        is_frozen = self.scoreboard.phase() is Phase.FROZEN
-        if (
-            is_frozen
-            and self.contest.schedule.is_before_freeze(own.received)
-            and not member.team.is_organiser
-        ):
-            raise Refusal(Reason.FORBIDDEN, "The boards are frozen, and withdrawing that could move them.")
-        if not 0 < len(reason.strip()) <= NOTE_CHARACTERS:
-            raise InputError(f"Give a reason, of up to {NOTE_CHARACTERS:,} characters.")
-        self.store.withdraw(own.submission, reason.strip())
-
-    def withdraw_run(self, member: Member, id_prefix: str, reason: str) -> Record:
-        run = self._own_run(member, id_prefix)
-        self.withdraw(member, run, reason)
-        return Record(run, self.store.withdrawal(run.id))
-
-    def reinstate(self, member: Member, id_prefix: str) -> Record:
-        _require_organiser(member)
-        run = self._own_run(member, id_prefix)
-        self.store.reinstate(run.submission)
-        return Record(run, None)
-
-    def choose(self, member: Member, id_prefix: str) -> Record:
-        run = self._own_run(member, id_prefix)
-        self.check_open(member)
-        self.picks.choose(run)
-        return Record(run, None)
-
-    def _own_run(self, member: Member, id_prefix: str) -> Run:
-        run = self.record(member, id_prefix).run
-        if not self.may_change(member, run):
+    def change(self, member: Member, id_prefix: str, change: Change, reason: str) -> StoredRun:
+        if change == "reinstate":
+            _require_organiser(member)
+        if not self.may_change(member, run := self.record(member, id_prefix).run):
             raise Refusal(Reason.FORBIDDEN, "That run is another team's.")
-        return run
+        self.check_change(member, run, change)
+        self.store.change(run, change, reason)
+        return StoredRun(run, self.store.withdrawal(run.id))
 
-    def _current_sheets(self) -> dict[str, TaskSheet]:
-        """With the hidden cases only if these very ones were published: the file may have changed since."""
+    def check_change(self, member: Member, own: Run | Status, change: Change) -> None:
+        self.check_open(member)
+        is_held = self.scoreboard.phase() is Phase.FROZEN and self.contest.schedule.is_before_freeze(
+            own.received
+        )
+        if change == "withdraw" and is_held and not member.team.is_organiser:
+            raise Refusal(Reason.FORBIDDEN, "The boards are frozen, and withdrawing that could move them.")
+
+    def _current_statements(self) -> dict[str, TaskSheet]:
+        """Shows hidden cases only if these very ones were published, since the file may have changed."""
         shown = {(board.task, board.task_version) for board in self.scoreboard.public().boards}
-        return self._sheets | {s.name: s for s in self._final_sheets if (s.name, s.version) in shown}
+        return self._statements | {s.name: s for s in self._final_statements if (s.name, s.version) in shown}
 
     def _sees_tasks(self, viewer: Member | None) -> bool:
         return bool(viewer and viewer.team.is_organiser) or self.scoreboard.phase() is not Phase.UPCOMING
@@ -191,27 +173,21 @@ class Service:
         # A shape of an entrant's own could take all of the judge's memory and time.
         if self.contest.file and (choices.overrides or choices.variables):
             raise Refusal(Reason.FORBIDDEN, "A contest takes neither --set nor --env.")
-        if len(choices.command or "") > NOTE_CHARACTERS:
-            raise InputError(f"The command is longer than {NOTE_CHARACTERS:,} characters.")
+        if len(choices.command or "") > COMMAND_CHARACTERS:
+            raise InputError(f"The command is longer than {COMMAND_CHARACTERS:,} characters.")
         Options(**asdict(choices))
 
     def _statuses(self, tickets: list[Ticket]) -> list[Status]:
-        run_ids = [ticket.run for ticket in tickets if ticket.run]
-        runs = {run.id: run for run in self.store.summaries(run_ids)} if run_ids else {}
-        statuses = []
-        for ticket in tickets:
-            state: dict[str, Any]
-            if run := runs.get(ticket.run or ""):
-                outcome = {"verdict": Verdict(run.verdict), "score_us": run.score_us, "device": run.device}
-                state = {"state": "done", "run": run.id, **outcome}
-            elif progress := self.dispatcher.progress(ticket):
-                state = {"state": "judging", "progress": progress}
-            else:
-                state = {"state": "queued", "place": self.dispatcher.place(ticket)}
-            keys = ("number", "submission", "received", "member", "task", "name", "mode")
-            known = {key: getattr(ticket, key) for key in keys}
-            statuses.append(Status(**known, **state, team=ticket.team_name, withdrawn=bool(ticket.withdrawn)))
-        return statuses
+        return [self._status(ticket) for ticket in tickets]
+
+    def _status(self, ticket: Ticket) -> Status:
+        known = ticket._asdict() | {"team": ticket.team_name, "withdrawn": bool(ticket.withdrawn)}
+        status = msgspec.convert(known | {"state": "done" if ticket.run else "queued"}, Status)
+        if ticket.run:
+            return status
+        if progress := self.dispatcher.progress(ticket):
+            return replace(status, state="judging", progress=progress)
+        return replace(status, place=self.dispatcher.place(ticket))
 
 
 def _refuse_banned(member: Member) -> None:

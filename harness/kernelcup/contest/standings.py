@@ -1,13 +1,12 @@
 """Boards by team, and the points that add them up."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec import Struct
 
 from kernelcup.contest.rules import Contest, Phase
 from kernelcup.results.ranking import Board, Row, rank, records
-from kernelcup.results.store import Summary
+from kernelcup.results.store import Store, Summary
 
 # Sums of the same points in another order differ in their last bits.
 POINT_DECIMALS = 9
@@ -35,31 +34,26 @@ class Standings(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    """Never changed, so whatever is made of one can be kept for as long as it is current."""
+    """Results never change, so whatever is drawn from them can be kept for as long as they are current."""
 
     boards: list[Board]
-    """In the contest's order of tasks."""
+    """The boards come in the contest's order of tasks."""
     scoring: dict[str, Board]
     """For each task, the board that gives its points."""
     records: dict[tuple[str, str, str, str], list[Row]]
     standings: Standings
 
 
-def results_of(contest: Contest, phase: Phase, runs: Iterable[Summary]) -> Results:
+def results_of(contest: Contest, store: Store, phase: Phase, runs: list[Summary]) -> Results:
     """Each run's author is a team. One that has only unranked runs is listed with no points."""
-    teams: dict[str, dict[str, TaskPoints]] = {}
-    bests: dict[tuple[object, str], Summary] = {}
-    holders: dict[object, list[Summary]] = {}
-    for run in sorted(runs, key=lambda run: run.received):
-        teams.setdefault(run.author, {})
-        if run.ranked and run.task in contest.tasks:
-            key = run.board
-            if (best := bests.get((key, run.author))) is None or is_faster(run, best):
-                bests[key, run.author] = run
-            if not (held := holders.setdefault(key, [])) or is_faster(run, held[-1]):
-                held.append(run)
+    runs = sorted(runs, key=lambda run: run.received)
+    teams: dict[str, dict[str, TaskPoints]] = {run.author: {} for run in runs}
+    ranked = sorted((r for r in runs if r.ranked and r.task in contest.tasks), key=lambda r: r.score_us or 0)
+    bests = {(run.board, run.author): run for run in reversed(ranked)}
     order = list(contest.tasks)
-    boards = sorted(rank(bests.values()), key=lambda board: (order.index(board.task), -len(board.rows)))
+    boards = sorted(
+        rank(store, bests.values()), key=lambda board: (order.index(board.task), -len(board.rows))
+    )
     scoring = {board.task: board for board in reversed(boards)}
     for board in reversed(scoring.values()):
         for row in board.rows:
@@ -71,13 +65,7 @@ def results_of(contest: Contest, phase: Phase, runs: Iterable[Summary]) -> Resul
         rows=_ranked(teams),
         forgeable=any(board.forgeable for board in scoring.values()),
     )
-    history = {board.key: records(board.rows) for held in holders.values() for board in rank(held)}
-    return Results(boards, scoring, history, standings)
-
-
-def is_faster(run: Summary, other: Summary) -> bool:
-    assert run.score_us and other.score_us
-    return run.score_us < other.score_us
+    return Results(boards, scoring, records(store, ranked), standings)
 
 
 def _ranked(teams: dict[str, dict[str, TaskPoints]]) -> list[Standing]:

@@ -22,7 +22,7 @@ class Ticket(NamedTuple):
     submission: str
     received: str
     team: str
-    """Its key."""
+    """The key of the team's name."""
     member: str
     task: str
     name: str
@@ -30,6 +30,9 @@ class Ticket(NamedTuple):
     choices: str
     run: str | None
     team_name: str
+    verdict: str | None
+    score_us: float | None
+    device: str | None
     withdrawn: bool
 
 
@@ -40,7 +43,7 @@ class Tickets:
     def issue(
         self, member: Member, submission: Submission, task: str, choices: Choices, quotas: Quotas
     ) -> Ticket:
-        """On the disk when it returns."""
+        """The ticket is on the disk when this returns."""
         with self._database.transaction():
             self._enforce(quotas, member, submission.received, choices.mode is Mode.LEADERBOARD)
             self._store.receive(submission, task)
@@ -55,7 +58,7 @@ class Tickets:
                 mode=choices.mode,
                 choices=msgspec.json.encode(choices).decode(),
             )
-            return self._select("submission = :id", id=submission.id)[0]
+            return self._select("tickets.submission = :id", id=submission.id)[0]
 
     def settle(self, ticket: Ticket, run: Run) -> None:
         """The run is stored and the ticket leaves the queue in one step, so a crash cannot rank it twice."""
@@ -71,11 +74,11 @@ class Tickets:
         return found[0]
 
     def unjudged(self) -> list[Ticket]:
-        """Oldest first. A banned team's wait for the ban to be lifted."""
+        """Lists the queue, oldest first. A banned team's tickets are left out until the ban is lifted."""
         return self._select("run IS NULL AND banned_for IS NULL ORDER BY number")
 
     def latest(self, team: str | None, task: str | None, limit: int) -> list[Ticket]:
-        where = f"{'team = :team' if team else 'TRUE'} AND (:task IS NULL OR task = :task)"
+        where = f"{'team = :team' if team else 'TRUE'} AND (:task IS NULL OR tickets.task = :task)"
         return self._select(f"{where} ORDER BY number DESC LIMIT :limit", team=team, task=task, limit=limit)
 
     def _enforce(self, quotas: Quotas, member: Member, received: str, is_ranked: bool) -> None:
@@ -83,7 +86,7 @@ class Tickets:
         team = member.team
         query = "SELECT count(*) FROM tickets INDEXED BY unjudged WHERE run IS NULL AND team = :team"
         if quotas.queued is not None and self._database.query(query, team=team.key)[0][0] >= quotas.queued:
-            message = f"{team.name} is at its limit of {quotas.queued} queued. Wait for a verdict."
+            message = f"{team.name} is at its limit of {quotas.queued} queued submissions. Wait for one."
             raise Refusal(Reason.LIMIT, message)
         allowed = quotas.ranked_per_hour if is_ranked else quotas.other_per_hour
         if allowed is None:
@@ -105,7 +108,7 @@ class Tickets:
             raise Refusal(Reason.LIMIT, message)
 
     def _select(self, where: str, **values: object) -> list[Ticket]:
-        query = f"""SELECT tickets.*, teams.name,
+        query = f"""SELECT tickets.*, teams.name, verdict, score_us, device,
                     EXISTS (SELECT 1 FROM withdrawn WHERE submission = tickets.submission)
-                    FROM tickets JOIN teams ON team = key WHERE {where}"""
+                    FROM tickets JOIN teams ON team = key LEFT JOIN runs ON run = id WHERE {where}"""
         return [Ticket._make(row) for row in self._database.query(query, **values)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelcup.model.run import Pattern, Span
+from kernelcup.model.run import IndexRange, Pattern
 
 TILE_SIZES = tuple(2**power for power in range(1, 13))
 # Errors that fall at random must show a pattern less often than this.
@@ -35,7 +35,7 @@ class ErrorMap:
         spans = tuple(span for axis, hit in self._hit.items() if (span := _span(axis, hit, mismatched)))
         return Pattern(", and ".join(map(self._describe, spans)), spans) if spans else None
 
-    def _describe(self, span: Span) -> str:
+    def _describe(self, span: IndexRange) -> str:
         rank, size, count = len(self._shape), self._shape[span.axis], span.last - span.first + 1
         one, many = _axis_name(span.axis, rank)
         axis = f" of axis {span.axis}" if one == "position" and rank > 1 else ""
@@ -53,13 +53,13 @@ def unravel(position: int, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
 
 
-def _span(axis: int, hit: torch.Tensor, mismatched: int) -> Span | None:
+def _span(axis: int, hit: torch.Tensor, mismatched: int) -> IndexRange | None:
     """The span that covers least of the axis. It is a plain one, unless tiles explain much more."""
     indices, size = hit.nonzero().flatten(), len(hit)
-    best = Span(axis, int(indices[0]), int(indices[-1]))
+    best = IndexRange(axis, int(indices[0]), int(indices[-1]))
     for period in (period for period in TILE_SIZES if period < size):
         first, last = map(int, (indices % period).aminmax())
-        if _share(tiled := Span(axis, first, last, period), size) <= _share(best, size) / 2:
+        if _share(tiled := IndexRange(axis, first, last, period), size) <= _share(best, size) / 2:
             best = tiled
     # The chance that so many random places lie within a span of this width, wherever it begins.
     is_chance = mismatched * _share(best, size) ** (mismatched - 1) > CHANCE
@@ -68,7 +68,7 @@ def _span(axis: int, hit: torch.Tensor, mismatched: int) -> Span | None:
     return None if is_chance or is_vague else best
 
 
-def _share(span: Span, size: int) -> float:
+def _share(span: IndexRange, size: int) -> float:
     width, period = span.last - span.first + 1, span.period or size
     return (size // period * width + min(max(size % period - span.first, 0), width)) / size
 

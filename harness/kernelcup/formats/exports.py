@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,13 @@ from kernelcup.formats.documents import convert, refuse_surrogates
 from kernelcup.formats.records import read_records
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import RUN_FORMAT, Mode, Run, Verdict, Withdrawal
-from kernelcup.model.upgrade import upgraded
 
 
-def read_runs(path: Path) -> Iterator[tuple[Run, Withdrawal | None]]:
+def read_runs(path: Path, migrate: Callable[[Any], Any]) -> Iterator[tuple[Run, Withdrawal | None]]:
     for record, origin in read_records(path, document_limit_bytes=math.inf):
         results = record.get("results") if isinstance(record, dict) else None
         for item in results if isinstance(results, list) else [record]:
-            yield _read_run(item, origin)
+            yield _read_run(migrate(item) if isinstance(item, dict) else item, origin)
 
 
 def _read_run(record: Any, origin: str) -> tuple[Run, Withdrawal | None]:
@@ -28,7 +27,7 @@ def _read_run(record: Any, origin: str) -> tuple[Run, Withdrawal | None]:
     if version > RUN_FORMAT:
         raise InputError(f"{origin} is from a newer kernelcup (format {version}). Upgrade to import it.")
     refuse_surrogates(record, origin)
-    run = convert(upgraded(record), Run, origin)
+    run = convert(record, Run, origin)
     if flaw := _flaw(run):
         raise InputError(f"{origin}: {flaw}.")
     withdrawn = record.get("withdrawn")

@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import replace
 
 from kernelcup.model.entry import Entry
 from kernelcup.model.profile import Profile
@@ -14,6 +14,7 @@ from kernelcup.model.task import Params
 RUN_FORMAT = 1
 NO_DEVICE = "none"
 
+# Only stored runs have "cupti" and "events", which were timers in the entry's own process.
 TimingMethod = Literal["replay", "cupti", "events", "clock"]
 Proof = Literal["replay", "clock"]
 
@@ -39,7 +40,7 @@ class Verdict(StrEnum):
 
     @property
     def is_judgement(self) -> bool:
-        """False where the verdict says nothing about the entry."""
+        """Is false where the verdict says nothing about the entry."""
         return self not in (Verdict.UNSUPPORTED, Verdict.TASK_ERROR, Verdict.JUDGE_ERROR)
 
     @property
@@ -50,25 +51,25 @@ class Verdict(StrEnum):
 
 
 class Accuracy(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The worst over a case's calls. A hand-written checker reports none of these."""
+    """The worst errors over a case's calls. A task's own checker reports none of these."""
 
     tolerance_used: float | None = None
     max_absolute_error: float | None = None
     max_relative_error: float | None = None
     share_outside: float | None = None
-    """Of the elements, under a rule that lets some lie outside the tolerance."""
+    """The share of the elements outside the tolerance, under a rule that allows some."""
     share_allowed_outside: float | None = None
 
 
 class WrongElement(Struct, frozen=True):
     index: tuple[int, ...]
     got: float | str
-    """As text where JSON has no such number: NaN, infinities and complex numbers."""
+    """A value is text where JSON has no such number: NaN, infinities and complex numbers."""
     expected: float | str
     tolerance_used: float | None
 
 
-class Span(Struct, frozen=True):
+class IndexRange(Struct, frozen=True):
     """The wrong elements' indices on one axis: all lie from `first` to `last`, once taken modulo `period`."""
 
     axis: int
@@ -79,12 +80,12 @@ class Span(Struct, frozen=True):
 
 class Pattern(Struct, frozen=True):
     description: str
-    spans: tuple[Span, ...]
+    spans: tuple[IndexRange, ...]
 
 
 class Mismatch(Struct, frozen=True, kw_only=True):
     output: str
-    """Which part of the output it is about."""
+    """The part of the output that is wrong."""
     elements: int
     mismatched: int
     not_finite: int
@@ -105,20 +106,18 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     accuracy: Accuracy = Accuracy()
     time_us: float | None = None
     interval_us: tuple[float, float] | None = None
-    """Holds the true median with 95% confidence."""
+    """This interval holds the true median with 95% confidence."""
     end_to_end_us: float | None = None
     proof: Proof | None = None
-    """What vouches for `time_us`. None for a timer in the entry's own process."""
+    """What vouches for `time_us`. A stored run whose timer was in the entry's own process has None."""
     not_replayed: str | None = None
-    """Why the judge's clock timed it, in a run that is timed by replay."""
+    """Why the judge's clock timed this case on a GPU, and not a replay."""
     bounded: bool = False
-    """The judge's clock set `time_us`, on a GPU."""
+    """Whether the judge's clock set `time_us` on a GPU."""
     own_kernel_share: float | None = None
     stopped: Literal["precise", "budget"] | None = None
     samples_us: tuple[float, ...] = ()
     end_to_end_samples_us: tuple[float, ...] = ()
-    ceiling_samples_us: tuple[float, ...] = ()
-    """Only in runs of release 0.1: the most that a call's work can have taken, by the judge's clock."""
     baseline_us: float | None = None
     floor_us: float | None = None
     """The time at the card's speed of light."""
@@ -127,8 +126,6 @@ class CaseResult(Struct, frozen=True, kw_only=True):
 class Environment(Struct, frozen=True, kw_only=True):
     device: str
     timing_method: TimingMethod | None = None
-    allowance_us: float | None = None
-    """Only in runs of release 0.1: how far below its least ceiling a case could score."""
     hand_over_us: float | None = None
     """The judge's clock around a call that does nothing, which end-to-end times leave out."""
     versions: dict[str, str] = {}
@@ -144,9 +141,9 @@ class Run(Struct, frozen=True, kw_only=True):
     id: str
     created: str
     """When it was judged: ISO 8601, in UTC."""
-    submission: str = ""
-    """The id that all judgings of one submission share."""
-    received: str = ""
+    submission: str
+    """The id that all runs of one submission share."""
+    received: str
     task: str
     task_version: str
     name: str
@@ -154,10 +151,10 @@ class Run(Struct, frozen=True, kw_only=True):
     mode: Mode
     verdict: Verdict
     cause: str | None = None
-    """The word of a `Cause`. Text, so that a run with a later release's cause still opens."""
+    """The word of a `Cause`. It is plain text, so that a run with a later release's cause still opens."""
     message: str
     headline: str | None = None
-    """The telling line of the message."""
+    """The line of the message that says most, such as the exception."""
     location: Location | None = None
     mismatch: Mismatch | None = None
     score_us: float | None = None
@@ -167,7 +164,7 @@ class Run(Struct, frozen=True, kw_only=True):
     speed_of_light: float | None = None
     """The score at the card's limits over this one."""
     own_kernel_share: float | None = None
-    """Of the kernels' time: how much is in those that the entry brought, and not in a library's."""
+    """The share of the kernels' time that is spent in the entry's own, and not in a library's."""
     ranked: bool = False
     altered: bool = False
     """The user chose the seed, a case, a parameter or a variable, so this is not the task as it was set."""
@@ -183,11 +180,8 @@ class Run(Struct, frozen=True, kw_only=True):
     environment: Environment
     entry: Entry
     metadata: dict[str, Any] = {}
-
-    def __post_init__(self) -> None:
-        """A run of release 0.1 is its own submission."""
-        force_setattr(self, "submission", self.submission or self.id)
-        force_setattr(self, "received", self.received or self.created)
+    retired: dict[str, Any] = {}
+    """Readings that an earlier release stored, and this one no longer takes."""
 
     def as_submission(self) -> Submission:
         entry = replace(self.entry, author=self.author)

@@ -14,6 +14,12 @@ from kernelcup.results.ranking import Board, Row
 FORGEABLE = "An entry can forge this board's timer: read the sources before you trust a time."
 
 
+def board_warning(board: Board) -> str | None:
+    if board.not_replayed:
+        return f"The judge's clock timed whole calls here, with the host's time. {board.not_replayed}"
+    return FORGEABLE if board.forgeable else None
+
+
 def board_title(board: Board) -> str:
     version = board.task_version[: text.SHORT_ID]
     return f"{board.task} on {board.device} (version {version}, timed by {board.timing_method})"
@@ -43,8 +49,8 @@ def show_boards(terminal: Terminal, boards: Sequence[Board], top: int) -> None:
         if number:
             terminal.line()
         terminal.line(board_title(board), "bold")
-        if board.forgeable:
-            terminal.line(FORGEABLE, "yellow")
+        if warning := board_warning(board):
+            terminal.line(warning, "yellow")
         terminal.table(board_grid(board.rows[:top]))
         if len(board.rows) > top:
             terminal.line(f"and {len(board.rows) - top:,} more (see --top)", "dim")
@@ -53,7 +59,7 @@ def show_boards(terminal: Terminal, boards: Sequence[Board], top: int) -> None:
 def boards_as_markdown(boards: Sequence[Board]) -> str:
     blocks = []
     for board in boards:
-        warning = [FORGEABLE] if board.forgeable else []
+        warning = [text.markdown(words)] if (words := board_warning(board)) else []
         blocks += [f"### {text.markdown(board_title(board))}", *warning, board_grid(board.rows).markdown()]
     return "\n".join(f"{block}\n" for block in blocks)
 

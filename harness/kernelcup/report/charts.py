@@ -17,13 +17,13 @@ MOST_MARKS = 200
 class Mark(NamedTuple):
     x: float
     y: float
-    """Both in percent of the plot."""
+    """`x` and `y` are in percent of the plot."""
     label: str
     series: int = 0
 
 
 class LogAxis:
-    """Times on a board differ by factors."""
+    """The axis is logarithmic, since the times on a board differ by factors."""
 
     def __init__(self, times_us: Sequence[float]) -> None:
         self._low, self._high = math.log10(min(times_us)) - 0.2, math.log10(max(times_us)) + 0.2

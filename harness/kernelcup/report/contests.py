@@ -46,7 +46,7 @@ def show_standings(terminal: Terminal, standings: Standings, before: Standings |
 
 
 def show_failures(terminal: Terminal, runs: Sequence[Run], stored_ids: Mapping[str, str]) -> None:
-    """`stored_ids` has a run's id for each submission."""
+    """`stored_ids` gives, for each submission, the id of the run that `withdraw` takes."""
     for run in runs:
         if not run.ranked:
             entry = f"{run.name} ({stored_ids[run.submission][: text.SHORT_ID]})"

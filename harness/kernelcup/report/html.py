@@ -4,7 +4,7 @@ import jinja2
 from markupsafe import Markup
 
 from kernelcup.report import text
-from kernelcup.report.boards import FORGEABLE
+from kernelcup.report.boards import FORGEABLE, board_warning
 from kernelcup.report.charts import case_chart, record_chart
 from kernelcup.results.ranking import Board, Row
 from kernelcup.results.store import Store
@@ -13,9 +13,10 @@ CHARTED_ENTRIES = 5
 
 
 def templates(*packages: str) -> jinja2.Environment:
-    """Those of these packages, which may use this one's."""
+    """Loads the templates of these packages, which may also use the report's templates and style."""
+    loaders = [jinja2.PackageLoader(name) for name in (*packages, "kernelcup.report")]
     environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in (*packages, "kernelcup.report")]),
+        loader=jinja2.ChoiceLoader([*loaders, jinja2.PackageLoader("kernelcup.report", "static")]),
         autoescape=True,
         auto_reload=False,
         undefined=jinja2.StrictUndefined,
@@ -23,7 +24,7 @@ def templates(*packages: str) -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_printable,
     )
-    environment.globals |= {"text": text, "FORGEABLE": FORGEABLE}
+    environment.globals |= {"text": text, "FORGEABLE": FORGEABLE, "board_warning": board_warning}
     return environment
 
 

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from kernelcup.report.html import charts, macro, templates
-from kernelcup.results.ranking import Board, Row, records, standings
+from kernelcup.results.ranking import Board, Row, boards_in, records
 from kernelcup.results.store import Store
 
 # Unless told otherwise, these keep a page under 5 MB however large its store is.
@@ -14,12 +13,7 @@ MOST_ROWS = 2500
 BOARD_ROWS = 100
 CHARTS_AND_SOURCES_BYTES = 2_000_000
 
-ABRIDGED = "To keep this page small, some of it was left out. `report --top N` gives N whole entries a board."
-
-
-class Page(NamedTuple):
-    html: str
-    is_abridged: bool
+ABRIDGED = "To keep this page small, some of it was left out. `report --top N` shows N entries of each board."
 
 
 @dataclass
@@ -30,9 +24,9 @@ class Section:
     sources: list[str] = field(default_factory=list)
 
 
-def render_page(store: Store, task: str | None, top: int | None, with_sources: bool) -> Page:
-    environment, boards = templates(), standings(store, task)
-    wholes = {board.key: board for board in standings(store, task, every_run=True)}
+def render_page(store: Store, task: str | None, top: int | None, with_sources: bool) -> tuple[str, bool]:
+    """Gives the page, and whether anything was left out to keep it small."""
+    environment, boards = templates(), boards_in(store, task)
     shown = boards if top else boards[:MOST_BOARDS]
     depth = top or min(BOARD_ROWS, MOST_ROWS // max(len(shown), 1))
     sections = [Section(board, board.rows[:depth]) for board in shown]
@@ -47,8 +41,9 @@ def render_page(store: Store, task: str | None, top: int | None, with_sources: b
         room_bytes -= nbytes
         return True
 
+    held = records(store, store.ranked(task))
     for section in sections:
-        if fits(drawn := charts(environment, store, section.board, records(wholes[section.board.key].rows))):
+        if fits(drawn := charts(environment, store, section.board, held[section.board.key])):
             section.charts = drawn
     # Every board's leader comes before any runner-up.
     entries = [(place, section, row) for section in sections for place, row in enumerate(section.rows)]
@@ -56,4 +51,4 @@ def render_page(store: Store, task: str | None, top: int | None, with_sources: b
         if fits(source := macro(environment, "boards.html", "source", store.load(row.id))):
             section.sources.append(source)
     template = environment.get_template("report.html")
-    return Page(template.render(sections=sections, is_abridged=is_abridged, ABRIDGED=ABRIDGED), is_abridged)
+    return template.render(sections=sections, is_abridged=is_abridged, ABRIDGED=ABRIDGED), is_abridged

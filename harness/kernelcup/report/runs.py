@@ -80,7 +80,7 @@ def show_standing(terminal: Terminal, run: Run, board: Board | None) -> None:
 
 
 def case_columns(cases: Sequence[Params]) -> tuple[list[str], list[list[str]]]:
-    """A column for each parameter that tells the cases apart."""
+    """Makes a column for each parameter that tells the cases apart."""
     keys = list(dict.fromkeys(key for params in cases for key in params if key != "workload"))
     varying = [key for key in keys if any(params.get(key) != cases[0].get(key) for params in cases)]
     if not varying:

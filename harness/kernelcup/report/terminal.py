@@ -28,7 +28,7 @@ STAGES = {
 
 class Grid(NamedTuple):
     headers: Sequence[str]
-    """One that begins with `>` is aligned to the right."""
+    """A column whose header begins with `>` is aligned to the right."""
     rows: Sequence[Sequence[str]]
 
     @property
@@ -36,7 +36,7 @@ class Grid(NamedTuple):
         return [header.startswith(">") for header in self.headers]
 
     def cells(self, escape: Callable[[str], str]) -> list[list[str]]:
-        """The headers, then the rows."""
+        """Gives the headers and then the rows."""
         lines = [[header.removeprefix(">") for header in self.headers], *self.rows]
         return [[escape(cell) for cell in line] for line in lines]
 
@@ -63,7 +63,7 @@ class Terminal:
         self._console.print(Text(text.one_line(content), style), soft_wrap=True)
 
     def block(self, content: str, style: str = "") -> None:
-        """Indented, so that no line of it can pass for one of ours."""
+        """Indents the text, so that no line of it can pass for one of ours."""
         for line in text.printable(content).splitlines():
             self._console.print(Text(f"  {line}", style), soft_wrap=True)
 

@@ -6,7 +6,7 @@ from kernelcup.model.submission import NAME_CHARACTERS
 
 SHORT_ID = 8
 
-# Control characters, those that reorder a line, and those that XML forbids.
+# This matches control characters, those that reorder a line, and those that XML forbids.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|~&#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
@@ -20,7 +20,7 @@ def one_line(text: str) -> str:
 
 
 def name(text: str) -> str:
-    """Short enough for a column."""
+    """Cuts a name to fit a column."""
     text = text.strip()
     return text if len(text) <= NAME_CHARACTERS else f"{text[: NAME_CHARACTERS - 1]}…"
 

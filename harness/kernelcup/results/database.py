@@ -1,4 +1,4 @@
-"""The SQLite file behind a store: opening, migrating, and errors that name it. For any thread."""
+"""Opens and migrates the SQLite file behind a store, and names it in errors. Any thread may use it."""
 
 import contextlib
 import sqlite3
@@ -12,6 +12,7 @@ import msgspec
 from kernelcup.model.errors import InputError
 from kernelcup.model.submission import name_key
 from kernelcup.results import schema
+from kernelcup.results.early_runs import migrate_run
 
 APPLICATION_ID = int.from_bytes(b"kcup")
 BUSY_S = 120.0
@@ -20,12 +21,12 @@ CHECKED_BYTES = 32 << 20
 
 
 def files_of(path: Path) -> list[Path]:
-    """The database, and the files in which SQLite may keep parts of it."""
+    """Lists the database and the files in which SQLite may keep parts of it."""
     return [Path(f"{path.resolve()}{suffix}") for suffix in ("", "-journal", "-wal", "-shm")]
 
 
 class StoreUnusable(InputError):
-    """Its disk is full or gone, or another program holds it."""
+    """The store's disk is full or gone, or another program holds the store."""
 
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"The store {path} cannot be used: {reason}.")
@@ -34,7 +35,7 @@ class StoreUnusable(InputError):
 
 class Database:
     def __init__(self, path: Path, writing: bool) -> None:
-        """One that is only read is neither created nor migrated on the disk."""
+        """A database that is only read is neither created nor migrated on the disk."""
         self._path = path
         self._lock = threading.RLock()
         self._writer: int | None = None
@@ -56,13 +57,13 @@ class Database:
             if readers is not None:
                 for reader in readers:
                     reader.close()
-                # One file again, unless another program has it open.
+                # This folds the log back into the one file, unless another program has the store open.
                 with contextlib.suppress(sqlite3.Error):
                     self._connection.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE")
             self._connection.close()
 
     def read_beside_writes(self) -> None:
-        """For a server: from now on a query outside a transaction waits for no other thread."""
+        """From now on a query outside a transaction waits for no other thread, as a server needs."""
         self.query("PRAGMA journal_mode = WAL")
         self._idle_readers = []
 
@@ -71,13 +72,13 @@ class Database:
             return connection.execute(query, values).fetchall()
 
     def put(self, table: str, **row: object) -> None:
-        """Unless the table has that key already."""
+        """Inserts the row, unless the table has its key already."""
         columns, values = ", ".join(row), ", ".join(f":{column}" for column in row)
         self.query(f"INSERT INTO {table} ({columns}) VALUES ({values}) ON CONFLICT DO NOTHING", **row)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """All or nothing, and on the disk when the outermost one ends. No other writer gets in between."""
+        """Keeps other writers out. All of its changes or none reach the disk when the outermost one ends."""
         with self._lock:
             if self._connection.in_transaction:
                 yield
@@ -127,7 +128,7 @@ class Database:
                 self._connection = _connect(":memory:")
                 on_disk.backup(self._connection)
         with self.transaction():
-            # Asked again: another process may have got here first.
+            # The version is read again, since another process may have migrated the store meanwhile.
             for statement in (line for step in schema.MIGRATIONS[self._version() :] for line in step):
                 self.query(statement)
             self.query(f"PRAGMA application_id = {APPLICATION_ID}")
@@ -152,4 +153,11 @@ class Database:
 def _connect(location: Path | str) -> sqlite3.Connection:
     connection = sqlite3.connect(location, timeout=BUSY_S, isolation_level=None, check_same_thread=False)
     connection.create_function("name_key", 1, name_key, deterministic=True)
+    connection.create_function(
+        "migrate_run", 1, lambda document: as_text(migrate_run(msgspec.json.decode(document)))
+    )
     return connection
+
+
+def as_text(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -10,7 +10,7 @@ from kernelcup.model.run import Run
 from kernelcup.model.statistics import lasting_error_us
 from kernelcup.results.store import Store, Summary
 
-# These read a timer in the entry's own process.
+# Earlier releases had these timers, which ran in the entry's own process.
 FORGEABLE_METHODS = ("cupti", "events")
 
 
@@ -22,7 +22,7 @@ class Row(Struct, frozen=True, kw_only=True):
     score_us: float
     uncertainty_us: float
     gap: float
-    """Behind the leader, as a share of the leader's score."""
+    """How far it is behind the leader, as a share of the leader's score."""
     speedup: float | None
     speed_of_light: float | None
     created: str
@@ -36,19 +36,21 @@ class Board(Struct, frozen=True, kw_only=True):
     timing_method: str
     rows: list[Row]
     forgeable: bool
-    """An entry can forge the timer that its scores come from."""
+    """Whether an entry could forge the timer that its scores come from."""
+    not_replayed: str | None = None
+    """Why this GPU's runs were timed by the judge's clock."""
 
     @property
     def key(self) -> tuple[str, str, str, str]:
         return self.task, self.task_version, self.device, self.timing_method
 
 
-def standings(store: Store, task: str | None = None, every_run: bool = False) -> list[Board]:
-    return rank(store.ranked(task) if every_run else store.personal_bests(task))
+def boards_in(store: Store, task: str | None = None, every_run: bool = False) -> list[Board]:
+    return rank(store, store.ranked(task) if every_run else store.personal_bests(task))
 
 
-def rank(runs: Iterable[Summary]) -> list[Board]:
-    """By task, and a task's most recently changed board first."""
+def rank(store: Store, runs: Iterable[Summary]) -> list[Board]:
+    """Orders the boards by task, and a task's most recently changed board first."""
     runs_by_board: defaultdict[tuple[str, str, str, str], list[Summary]] = defaultdict(list)
     for run in runs:
         runs_by_board[run.board].append(run)
@@ -58,8 +60,9 @@ def rank(runs: Iterable[Summary]) -> list[Board]:
             task_version=version,
             device=device,
             timing_method=method,
-            rows=_rows(own, method),
+            rows=(rows := _rows(own, method)),
             forgeable=method in FORGEABLE_METHODS,
+            not_replayed=store.clock_cause(rows[0].id) if method == "clock" else None,
         )
         for (name, version, device, method), own in runs_by_board.items()
     ]
@@ -67,22 +70,24 @@ def rank(runs: Iterable[Summary]) -> list[Board]:
     return sorted(boards, key=lambda board: board.task)
 
 
-def board_of(store: Store, run: Run) -> Board | None:
-    return board_for(run, standings(store, run.task))
-
-
 def board_for(run: Run, boards: Iterable[Board]) -> Board | None:
     wanted = (run.task, run.task_version, run.environment.device, run.environment.timing_method)
     return next((board for board in boards if board.key == wanted), None)
 
 
-def records(rows: Iterable[Row]) -> list[Row]:
-    """The runs that were the best so far when they came."""
-    holders: list[Row] = []
-    for row in sorted(rows, key=lambda row: row.created):
-        if not holders or row.score_us < holders[-1].score_us:
-            holders.append(row)
-    return holders
+def improvements(runs: Iterable[Summary]) -> list[Summary]:
+    """Gives the runs that were the best so far on their board when they were received, quickest first."""
+    found, earliest = [], dict[object, str]()
+    for run in sorted(runs, key=lambda run: (run.score_us, run.received)):
+        if run.board not in earliest or run.received < earliest[run.board]:
+            found.append(run)
+            earliest[run.board] = run.received
+    return found
+
+
+def records(store: Store, runs: Iterable[Summary]) -> dict[tuple[str, str, str, str], list[Row]]:
+    """Gives for each board the rows that led it in turn, oldest first."""
+    return {board.key: board.rows[::-1] for board in rank(store, improvements(runs))}
 
 
 def _rows(runs: list[Summary], method: str) -> list[Row]:

@@ -1,5 +1,7 @@
 """The store's tables. A store at version N has had the first N migrations. Released ones never change."""
 
+from kernelcup.results import early_runs
+
 
 def _immutable(*tables: str, changes: tuple[str, ...] = ("update", "delete")) -> list[str]:
     return [
@@ -7,6 +9,20 @@ def _immutable(*tables: str, changes: tuple[str, ...] = ("update", "delete")) ->
             BEGIN SELECT RAISE(ABORT, 'stored runs are immutable'); END"""
         for table in tables
         for change in changes
+    ]
+
+
+def _changing(table: str, update: str) -> list[str]:
+    return [f"DROP TRIGGER {table}_refuse_update", update, *_immutable(table, changes=("update",))]
+
+
+def _rebuilt_withdrawals(columns: str) -> list[str]:
+    return [
+        "ALTER TABLE withdrawals RENAME TO old_withdrawals",
+        f"CREATE TABLE withdrawals ({columns})",
+        "INSERT INTO withdrawals SELECT * FROM old_withdrawals",
+        "DROP TABLE old_withdrawals",
+        *_immutable("withdrawals"),
     ]
 
 
@@ -37,16 +53,28 @@ _SUBMISSIONS = [
         entry TEXT NOT NULL REFERENCES entries, metadata TEXT NOT NULL)""",
     "INSERT INTO submissions SELECT id, created, task, author, entry, '{}' FROM runs JOIN details USING (id)",
     "ALTER TABLE runs ADD COLUMN submission TEXT REFERENCES submissions",
+    *_changing("runs", "UPDATE runs SET submission = id"),
+    *_rebuilt_withdrawals(
+        "submission TEXT PRIMARY KEY REFERENCES submissions, reason TEXT NOT NULL, created TEXT NOT NULL"
+    ),
+    "DROP INDEX standings",
+    """CREATE INDEX standings ON runs (
+        task, task_version, device, timing_method, author, score_us, created, id, submission, ranked)
+        WHERE ranked""",
+    "DROP INDEX by_digest",
+    "CREATE INDEX by_source ON runs (digest, task, name)",
+    "CREATE INDEX by_submission ON runs (submission)",
+    *_immutable("submissions"),
+]
+
+# The columns `key` and `team` hold the `name_key` of a name.
+_CONTESTS = [
     "ALTER TABLE runs ADD COLUMN author_key TEXT",
-    "DROP TRIGGER runs_refuse_update",
-    "UPDATE runs SET submission = id, author_key = name_key(author)",
-    *_immutable("runs", changes=("update",)),
-    "ALTER TABLE withdrawals RENAME TO withdrawn_runs",
-    """CREATE TABLE withdrawals (
-        submission TEXT NOT NULL REFERENCES submissions, reason TEXT NOT NULL, created TEXT NOT NULL,
-        PRIMARY KEY (submission, created))""",
-    "INSERT INTO withdrawals SELECT * FROM withdrawn_runs",
-    "DROP TABLE withdrawn_runs",
+    *_changing("runs", "UPDATE runs SET author_key = name_key(author)"),
+    *_rebuilt_withdrawals(
+        """submission TEXT NOT NULL REFERENCES submissions, reason TEXT NOT NULL, created TEXT NOT NULL,
+        PRIMARY KEY (submission, created)"""
+    ),
     """CREATE TABLE reinstatements (
         submission TEXT NOT NULL REFERENCES submissions, withdrawn TEXT NOT NULL, created TEXT NOT NULL,
         PRIMARY KEY (submission, withdrawn))""",
@@ -57,14 +85,6 @@ _SUBMISSIONS = [
     """CREATE INDEX standings ON runs (
         task, task_version, device, timing_method, author_key, score_us, created, id, submission, ranked)
         WHERE ranked""",
-    "DROP INDEX by_digest",
-    "CREATE INDEX by_source ON runs (digest, task, name)",
-    "CREATE INDEX by_submission ON runs (submission)",
-    *_immutable("submissions", "withdrawals", "reinstatements"),
-]
-
-# A `key` or a `team` is a name's key. A `task` is its name.
-_CONTESTS = [
     "CREATE INDEX by_author ON runs (author_key, created)",
     """CREATE TABLE teams (
         key TEXT PRIMARY KEY, name TEXT NOT NULL, is_organiser INTEGER NOT NULL, banned_for TEXT)""",
@@ -80,13 +100,25 @@ _CONTESTS = [
     """CREATE TABLE picks (
         team TEXT NOT NULL, task TEXT NOT NULL, submission TEXT NOT NULL REFERENCES submissions,
         PRIMARY KEY (team, task))""",
-    # Apart from `runs` until they are published, so that no listing can give a hidden case away.
+    # A final's runs stay out of `runs` until it is published, so that no listing gives a hidden case away.
     """CREATE TABLE final_drafts (
         task TEXT NOT NULL, task_version TEXT NOT NULL, submission TEXT NOT NULL REFERENCES submissions,
         document TEXT NOT NULL, PRIMARY KEY (task, task_version, submission))""",
     """CREATE TABLE finals (
         number INTEGER PRIMARY KEY, contest TEXT NOT NULL, published TEXT NOT NULL, runs TEXT NOT NULL)""",
-    *_immutable("finals"),
+    *_immutable("reinstatements", "finals"),
 ]
 
-MIGRATIONS = [_RUNS, _SUBMISSIONS, _CONTESTS]
+_EARLY_RUNS = [
+    "ALTER TABLE picks RENAME TO chosen_entries",
+    "CREATE TABLE unknown_metadata (submission TEXT PRIMARY KEY REFERENCES submissions)",
+    "CREATE TABLE never_rejudged (submission TEXT PRIMARY KEY REFERENCES submissions)",
+    *early_runs.MARK_SUBMISSIONS,
+    *_changing(
+        "details",
+        """UPDATE details SET document = migrate_run(document) WHERE id IN (SELECT id FROM runs
+        WHERE submission = id OR coalesce(timing_method, '') NOT IN ('replay', 'clock'))""",
+    ),
+]
+
+MIGRATIONS = [_RUNS, _SUBMISSIONS, _CONTESTS, _EARLY_RUNS]

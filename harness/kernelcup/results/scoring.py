@@ -28,7 +28,7 @@ class JobReport(NamedTuple):
 
 
 def make_run(request: Request, report: JobReport, index: int = 0) -> Run:
-    """For the job's entry of that index."""
+    """Makes the run of the job's entry with that index."""
     task, submission, choices, _ = request
     finished, failure = report.finished, report.finished.failure
     result = finished.results[index] if finished.results else EntryResult()
@@ -72,7 +72,7 @@ def make_run(request: Request, report: JobReport, index: int = 0) -> Run:
 
 
 def unjudged_run(submission: Submission, choices: Choices, failure: Failure, task: str, version: str) -> Run:
-    """For an entry that never reached a device."""
+    """Makes the run of an entry that never reached a device."""
     return Run(
         **_identity(submission, choices),
         **_verdict(failure, submission),
@@ -84,7 +84,7 @@ def unjudged_run(submission: Submission, choices: Choices, failure: Failure, tas
 
 
 def lent_run(run: Run, submission: Submission, choices: Choices) -> Run:
-    """The same judgement, for another submission of the same source."""
+    """Copies a run's judgement for another submission of the same source."""
     notes = (*run.notes, f"Not judged again: the source is that of run {run.id}.")
     return replace(
         run, **_identity(submission, choices) | {"created": run.created}, notes=notes, duration_s=0.0

@@ -27,7 +27,7 @@ class Soundness(Struct, frozen=True):
         return self.failure is None and not self.flaws
 
     def with_entry(self, role: str, failure: Failure | None, first_case: Params) -> "Soundness":
-        """Adds how one of the task's own entries fared."""
+        """Adds a finding on how one of the task's own entries fared."""
         if failure and failure.verdict is Verdict.JUDGE_ERROR:
             return replace(self, failure=failure)
         if failure and failure.verdict is Verdict.UNSUPPORTED:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -10,10 +10,12 @@ from kernelcup.model.entry import Entry, digest_of
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run, Withdrawal
 from kernelcup.model.submission import Submission, name_key, now
-from kernelcup.model.upgrade import upgraded
-from kernelcup.results.database import Database
+from kernelcup.results.database import Database, as_text
+
+Change = Literal["choose", "withdraw", "reinstate"]
 
 DEFAULT_PATH = "kernelcup.db"
+REASON_CHARACTERS = 2000
 
 
 class NoSuchRun(InputError):
@@ -78,19 +80,19 @@ class Store:
         self.database.close()
 
     def add(self, records: Iterable[tuple[Run, Withdrawal | None]]) -> int:
-        """All or none, and on the disk when it returns. Counts the runs that were new."""
+        """Stores all of the runs or none, durably, and counts those that were new."""
         with self.database.transaction():
             return sum(self._insert(run, withdrawal) for run, withdrawal in records)
 
     def save(self, run: Run) -> None:
         self.add([(run, None)])
 
-    def receive(self, submission: Submission, task: str) -> str:
-        """Records a submission, judged or not, unless it is known. Returns the key of its entry."""
+    def receive(self, submission: Submission, task: str) -> None:
+        """Records a submission, judged or not, unless it is known."""
         entry = msgspec.to_builtins(submission.entry)
         key = digest_of(entry)
         with self.database.transaction():
-            self.database.put("entries", key=key, document=_encode(entry))
+            self.database.put("entries", key=key, document=as_text(entry))
             self.database.put(
                 "submissions",
                 id=submission.id,
@@ -98,12 +100,22 @@ class Store:
                 task=task,
                 author=submission.entry.author,
                 entry=key,
-                metadata=_encode(submission.metadata),
+                metadata=as_text(submission.metadata),
             )
-        return key
+
+    def change(self, run: Run, change: Change, reason: str = "") -> None:
+        """Applies to the run's submission what a user has asked for."""
+        if change == "choose":
+            self.choose(run)
+        elif change == "withdraw":
+            self.withdraw(run.submission, reason)
+        else:
+            self.reinstate(run.submission)
 
     def withdraw(self, submission_id: str, reason: str) -> None:
-        """Takes it off the boards, with every judging that it has had or will have."""
+        """Takes a submission off the boards, with every run that it has had or will have."""
+        if not 0 < len(reason := reason.strip()) <= REASON_CHARACTERS:
+            raise InputError(f"Give a reason, of up to {REASON_CHARACTERS:,} characters.")
         with self.database.transaction():
             query = "SELECT reason FROM withdrawn WHERE submission = :id"
             for (earlier,) in self.database.query(query, id=submission_id):
@@ -135,7 +147,7 @@ class Store:
             raise NoSuchRun(f"{self.path} has {found} whose id begins with '{id_prefix}'.")
         with self.database.naming_errors():
             details, entry = map(msgspec.json.decode, rows[0])
-            return msgspec.convert(upgraded(details) | {"entry": entry}, Run)
+            return msgspec.convert(details | {"entry": entry}, Run)
 
     def submission(self, submission_id: str) -> Submission:
         ((received, task, metadata, entry),) = self.database.query(
@@ -149,7 +161,7 @@ class Store:
         return Submission(entry=sent, id=submission_id, **known)
 
     def history(self, task: str | None = None, author: str | None = None, limit: int = -1) -> list[Summary]:
-        """Newest first."""
+        """Lists runs from the newest to the oldest."""
         where = f"{_OF_TASK} AND author_key = :author" if author else _OF_TASK
         return self._summaries(
             f"{where} ORDER BY created DESC LIMIT :limit",
@@ -159,8 +171,8 @@ class Store:
         )
 
     def listing(self, task: str | None, author: str | None, limit: int) -> list[dict[str, Any]]:
-        """The history, as its JSON has it."""
-        withdrawn = self.withdrawn()
+        """Gives the history as `history --json` writes it."""
+        withdrawn = {submission for (submission,) in self.database.query("SELECT submission FROM withdrawn")}
         return [
             run._asdict()
             | {
@@ -171,39 +183,64 @@ class Store:
             for run in self.history(task, author, limit)
         ]
 
-    def ranked(self, task: str | None = None, after: int = 0) -> list[Summary]:
-        """`after` leaves out that many runs, in the order in which they were stored."""
-        where = f"rowid > :after AND +ranked AND NOT {_WITHDRAWN} AND {_OF_TASK}"
-        return self._summaries(where, task=task, after=after)
+    def ranked(self, task: str | None = None, authors: Iterable[str] | None = None) -> list[Summary]:
+        """Lists the ranked runs that are not withdrawn. `authors` are keys of names."""
+        where = f"+ranked AND NOT {_WITHDRAWN} AND {_OF_TASK}"
+        if authors is not None:
+            where += " AND author_key IN (SELECT value FROM json_each(:authors))"
+        return self._summaries(where, task=task, authors=as_text(list(authors or ())))
 
     def summaries(self, run_ids: Iterable[str]) -> list[Summary]:
-        return self._summaries("id IN (SELECT value FROM json_each(:ids))", ids=_encode(list(run_ids)))
+        return self._summaries("id IN (SELECT value FROM json_each(:ids))", ids=as_text(list(run_ids)))
 
-    def judgings(self, submission_ids: Iterable[str]) -> list[Summary]:
-        where = "submission IN (SELECT value FROM json_each(:ids))"
-        return self._summaries(where, ids=_encode(list(submission_ids)))
+    def choose(self, run: Run) -> None:
+        """Makes the run's submission its team's entry for the final, in place of an earlier choice."""
+        if not run.ranked or self.withdrawal(run.id):
+            raise InputError("Only a ranked run that is not withdrawn can go to the final.")
+        query = """REPLACE INTO chosen_entries
+                   VALUES (coalesce((SELECT team FROM members WHERE key = :key), :key), :task, :submission)"""
+        with self.database.transaction():
+            self.database.query(query, key=name_key(run.author), task=run.task, submission=run.submission)
 
-    def withdrawn(self) -> set[str]:
-        """The ids of those submissions."""
-        return {submission for (submission,) in self.database.query("SELECT submission FROM withdrawn")}
+    def chosen(self) -> set[str]:
+        """Includes an author's other submissions of a chosen source, since `rejudge` keeps only one."""
+        query = """SELECT twin.submission FROM chosen_entries CROSS JOIN runs AS chosen USING (submission)
+                   JOIN runs AS twin ON twin.digest = chosen.digest AND twin.task = chosen.task
+                   WHERE twin.author_key = chosen.author_key AND twin.ranked
+                   AND chosen.submission NOT IN (SELECT submission FROM withdrawn)"""
+        return {submission for (submission,) in self.database.query(query)}
+
+    def to_rejudge(self, task: str) -> list[Summary]:
+        """Gives a run for each author's source, oldest first. One sent twice keeps its earlier time."""
+        first = f"""SELECT runs.id, min(received) FROM runs JOIN submissions ON submissions.id = submission
+                    WHERE runs.task = :task COLLATE NOCASE AND mode = 'leaderboard' AND NOT {_WITHDRAWN}
+                    AND submission NOT IN never_rejudged GROUP BY author_key, digest"""
+        runs = self._summaries(f"id IN (SELECT id FROM ({first}))", task=task)
+        return sorted(runs, key=lambda run: run.received)
+
+    def clock_cause(self, run_id: str) -> str | None:
+        """Tells why a GPU's run was timed by the judge's clock. A CPU's run has no such cause."""
+        query = "SELECT json_extract(document, '$.benchmarks[0].not_replayed') FROM details WHERE id = :id"
+        return next((cause for (cause,) in self.database.query(query, id=run_id)), None)
 
     def personal_bests(self, task: str | None = None) -> list[Summary]:
-        """Each author's best run on each board."""
+        """Gives each author's best run on each board."""
         # Beside min(), SQLite takes the other columns from the row that holds the minimum.
         best = f"""SELECT id, min(score_us) FROM runs INDEXED BY standings WHERE ranked AND NOT {_WITHDRAWN}
                    AND {_OF_TASK} GROUP BY task, task_version, device, timing_method, author_key"""
         return self._summaries(f"id IN (SELECT id FROM ({best}))", task=task)
 
     def runs_like(self, submission: Submission, task: str) -> list[Summary]:
-        """Oldest first: the runs of the same source, under the same name, author and metadata."""
+        """Lists the runs of the same source under the same name, author and metadata, oldest first."""
         entry = submission.entry
-        where = """digest = :digest AND task = :task AND name = :name AND author = :author AND :metadata =
-                   (SELECT metadata FROM submissions WHERE submissions.id = submission) ORDER BY created"""
+        where = """digest = :digest AND task = :task AND name = :name AND author = :author AND (
+                   :metadata = (SELECT metadata FROM submissions WHERE submissions.id = submission)
+                   OR submission IN unknown_metadata) ORDER BY created"""
         same = {"digest": entry.digest, "name": entry.name, "author": entry.author}
-        return self._summaries(where, task=task, metadata=_encode(submission.metadata), **same)
+        return self._summaries(where, task=task, metadata=as_text(submission.metadata), **same)
 
     def lendable(self, digest: str, task: str) -> list[Summary]:
-        """The runs in which a source was really judged. None if any of its submissions was withdrawn."""
+        """Lists the runs in which a source was really judged, or none if it was ever withdrawn."""
         source = "digest = :digest AND task = :task"
         where = f"""{source} AND NOT EXISTS (SELECT 1 FROM runs WHERE {source} AND {_WITHDRAWN})
                     GROUP BY created ORDER BY created"""
@@ -220,8 +257,8 @@ class Store:
             entry = details.pop("entry")
             row = dict(zip(_RUN_COLUMNS, Summary.of(run), strict=False))
             self.database.put("runs", **row, author_key=name_key(run.author))
-            self.database.put("entries", key=digest_of(entry), document=_encode(entry))
-            self.database.put("details", id=run.id, entry=digest_of(entry), document=_encode(details))
+            self.database.put("entries", key=digest_of(entry), document=as_text(entry))
+            self.database.put("details", id=run.id, entry=digest_of(entry), document=as_text(details))
         elif self.load(run.id) != run:
             raise InputError(f"{self.path} already has a different run with the id {run.id}.")
         if withdrawal:
@@ -230,7 +267,3 @@ class Store:
 
     def _summaries(self, where: str, **values: object) -> list[Summary]:
         return [Summary._make(row) for row in self.database.query(f"{_SUMMARIES} WHERE {where}", **values)]
-
-
-def _encode(value: Any) -> str:
-    return msgspec.json.encode(value).decode()

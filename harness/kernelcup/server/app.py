@@ -2,34 +2,32 @@
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kernelcup.contest.rules import Reason, Refusal
+from kernelcup.contest.rules import Refusal
 from kernelcup.contest.service import Service
 from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
 from kernelcup.results.database import StoreUnusable
 from kernelcup.server import popcorn, routes, site
-from kernelcup.server.exchanges import Guard, as_json
+from kernelcup.server.exchanges import Safeguards, as_json
 from kernelcup.server.pages import Pages
 
-STATUS_CODES = {
-    Reason.TOKEN: 401,
-    Reason.FORBIDDEN: 403,
-    Reason.NOT_FOUND: 404,
-    Reason.SIZE: 413,
-    Reason.LIMIT: 429,
-}
 INSUFFICIENT_STORAGE = 507
 
 
 def make_app(service: Service) -> FastAPI:
-    # FastAPI's own pages load their scripts from another site.
-    app = FastAPI(title="kernelcup", version=VERSION, docs_url=None, redoc_url=None)
+    # This serves the scripts of FastAPI's /docs page, which would otherwise come from another site.
+    app = FastAPIOffline(title="kernelcup", version=VERSION, description=routes.DESCRIPTION, redoc_url=None)
+    app.mount(
+        "/assets", StaticFiles(packages=[("kernelcup.server", "static"), ("kernelcup.report", "static")])
+    )
     app.state.service, app.state.pages = service, Pages(service)
-    app.add_middleware(Guard)
-    # popcorn-cli's come last, since one of them takes any path of three parts.
+    app.add_middleware(Safeguards)
+    # The routes of popcorn-cli come last, since one of them takes any path of three parts.
     for router in (routes.router, site.router, popcorn.router):
         app.include_router(router)
     routes.describe_types(app.openapi())
@@ -41,7 +39,7 @@ def make_app(service: Service) -> FastAPI:
 def _refuse(request: Request, error: Exception) -> Response:
     match error:
         case Refusal():
-            code, message = STATUS_CODES[error.reason], str(error)
+            code, message = int(error.reason), str(error)
         case StoreUnusable():
             code = INSUFFICIENT_STORAGE
             message = (

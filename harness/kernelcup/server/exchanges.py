@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from starlette.datastructures import FormData, Headers, MutableHeaders, UploadFile
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelcup.contest.messages import Order, Status
+from kernelcup.contest.messages import Status, Upload
 from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.contest.service import Service
@@ -25,12 +25,16 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+# FastAPI's page starts by an inline script and has inline icons. It shows nothing that a user has sent.
+DOCS_HEADERS = HEADERS | {
+    "Content-Security-Policy": "default-src 'self' 'unsafe-inline' data:; frame-ancestors 'none'"
+}
 
 # Uploads take turns at the store anyway, and must not use up the threads that answer everyone else.
 _UPLOADS = anyio.CapacityLimiter(4)
 
 
-class Guard:
+class Safeguards:
     """Bounds every request's body, and gives every answer the headers that keep a browser safe."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -48,7 +52,7 @@ class Guard:
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(HEADERS)
+                MutableHeaders(scope=message).update(DOCS_HEADERS if scope["path"] == "/docs" else HEADERS)
             await send(message)
 
         # Monitors ask with HEAD, which FastAPI does not route. The web server drops the body.
@@ -67,8 +71,8 @@ def as_json(value: object, code: int = 200) -> Response:
     return Response(content, code, media_type="application/json")
 
 
-async def submit(request: Request, member: Member, read: Callable[[], Order]) -> Status:
-    """For a request that has arrived whole: that is its time of receipt, however busy the server is."""
+async def submit(request: Request, member: Member, read: Callable[[], Upload]) -> Status:
+    """Call this once a request has arrived whole, which is its time of receipt however busy the server is."""
     received, service = now(), service_of(request)
     return await anyio.to_thread.run_sync(lambda: service.submit(member, read(), received), limiter=_UPLOADS)
 
@@ -80,7 +84,7 @@ async def submit_file(request: Request, member: Member, form: FormData, task: st
         raise InputError(f"There is no mode '{mode[:20]}'.{suggestion(word[:20], list(Mode))}")
     name, content, choices = file.filename, await file.read(), Choices(mode=Mode(word))
     return await submit(
-        request, member, lambda: Order(entry=read_upload(name, content), task=task, choices=choices)
+        request, member, lambda: Upload(entry=read_upload(name, content), task=task, choices=choices)
     )
 
 

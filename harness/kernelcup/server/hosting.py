@@ -5,7 +5,6 @@ import gc
 import signal
 import socket
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -22,18 +21,12 @@ LAST_REQUESTS_S = 3
 SWITCH_INTERVAL_S = 0.0005
 
 
-@contextlib.contextmanager
-def sole_server(store_path: Path) -> Iterator[None]:
-    """Two would each judge the whole queue."""
-    lock = filelock.FileLock(f"{store_path.resolve()}.serving")
+def sole_server(store_path: Path) -> contextlib.AbstractContextManager[object]:
+    """Refuses a second server on one store, since both would judge the whole queue."""
     try:
-        lock.acquire(blocking=False)
+        return filelock.FileLock(f"{store_path.resolve()}.serving").acquire(blocking=False)
     except filelock.Timeout:
         raise InputError(f"Another server is using {store_path}.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -99,7 +99,7 @@ def _clock(schedule: Schedule, phase: Phase, now: datetime) -> Clock | None:
 
 
 def _percent(schedule: Schedule, time: datetime | None) -> float | None:
-    """How far from the start to the deadline."""
+    """Tells how far a time lies on the way from the start to the deadline."""
     if not (time and schedule.start and schedule.deadline and schedule.start < schedule.deadline):
         return None
     return round(min(max(100 * (time - schedule.start) / (schedule.deadline - schedule.start), 0), 100), 1)

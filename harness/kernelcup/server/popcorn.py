@@ -34,15 +34,20 @@ def register() -> Response:
 @router.get("/leaderboards")
 def leaderboards(request: Request) -> Response:
     """Every task, from the start on."""
-    sheets = service_of(request).sheets(None)
-    return as_json([{"name": sheet.name, "description": sheet.description, "task": {}} for sheet in sheets])
+    statements = service_of(request).statements(None)
+    return as_json(
+        [
+            {"name": statement.name, "description": statement.description, "task": {}}
+            for statement in statements
+        ]
+    )
 
 
 @router.get("/gpus/{board}")
 def gpus(request: Request, board: str) -> Response:
     """The devices that judge. A submission may name any."""
     service = service_of(request)
-    service.sheet(None, board)
+    service.statement(None, board)
     return as_json([name.replace("/", "-") for name in service.capacity.devices])
 
 
@@ -64,7 +69,7 @@ def submissions(request: Request, leaderboard: str | None = None, limit: Limit =
 async def submission(request: Request, number: int) -> Response:
     """One of your team's submissions, with its source and its result."""
     service, member = service_of(request), _member(request)
-    status = _standing(request, member, number)
+    status = _unless_withdrawn(request, member, number)
     files = service.store.submission(status.submission).entry.files
     sources = [source if len(files) == 1 else f"# {name}\n{source}" for name, source in files.items()]
     job = {"status": "pending" if status.state == "queued" else "running", "error": None}
@@ -77,14 +82,15 @@ async def submission(request: Request, number: int) -> Response:
 @router.delete("/user/submissions/{number}")
 def delete(request: Request, number: int) -> Response:
     """Withdraws it. It still counts towards the limits."""
-    member = _member(request)
-    service_of(request).withdraw(member, _standing(request, member, number), "deleted with popcorn-cli")
+    service, member = service_of(request), _member(request)
+    service.check_change(member, status := _unless_withdrawn(request, member, number), "withdraw")
+    service.store.withdraw(status.submission, "deleted with popcorn-cli")
     return as_json({"status": "ok"})
 
 
 @router.post("/{board}/{gpu}/{mode}")
 async def send_and_wait(request: Request, board: str, gpu: str, mode: str) -> Response:
-    """For profiles, and for older clients: answers with the result."""
+    """Queues the file and answers with its result, as profiles and older clients expect."""
     service, (member, status) = service_of(request), await _submit(request, board, mode)
     while not status.run:
         if await request.is_disconnected():
@@ -116,7 +122,7 @@ async def _submit(request: Request, board: str, mode: str) -> tuple[Member, Stat
         return member, await submit_file(request, member, form, board, mode)
 
 
-def _standing(request: Request, member: Member, number: int) -> Status:
+def _unless_withdrawn(request: Request, member: Member, number: int) -> Status:
     if (status := service_of(request).status(member, number)).withdrawn:
         raise Refusal(Reason.NOT_FOUND, f"Submission {number} was withdrawn.")
     return status

@@ -11,18 +11,21 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from kernelcup.contest.messages import Boards, Explanation, History, Order, Overview, Record, Status
+from kernelcup.contest.messages import Boards, History, Overview, Status, StoredRun, Upload, WithdrawalReason
 from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.contest.standings import Results, Standings
 from kernelcup.formats.sheets import TaskSheet
 from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
+from kernelcup.results.store import Change
 from kernelcup.server.exchanges import as_json, service_of, submit
 
 Body = TypeVar("Body")
 Limit = Annotated[int, Query(ge=1, le=1 << 41)]
 
+DESCRIPTION = """Send your token as `Authorization: Bearer TOKEN`, or to the routes of popcorn-cli as
+`X-Popcorn-Cli-Id`. A refusal has its reason in `detail`."""
 REFERENCE = "#/components/schemas/{name}"
 KEPT_ANSWERS = 32
 JUDGED_IN_QUEUE = 50
@@ -66,13 +69,13 @@ def contest(request: Request) -> Response:
 @router.get("/api/tasks", openapi_extra=_shape(list[TaskSheet], needs_token=False))
 def tasks(request: Request) -> Response:
     """Every task, from the start on."""
-    return as_json(service_of(request).sheets(_viewer(request)))
+    return as_json(service_of(request).statements(_viewer(request)))
 
 
 @router.get("/api/tasks/{name:path}", openapi_extra=_shape(TaskSheet, needs_token=False))
 def task(request: Request, name: str) -> Response:
     """A task's description, public cases, tolerance and starter."""
-    return as_json(service_of(request).sheet(_viewer(request), name))
+    return as_json(service_of(request).statement(_viewer(request), name))
 
 
 @router.get("/api/boards", openapi_extra=_shape(Boards, needs_token=False))
@@ -81,7 +84,7 @@ async def boards(
 ) -> Response:
     """The public boards, with each team's best run, or with all that are ranked."""
     service = service_of(request)
-    name = service.sheet(_viewer(request), task).name if task else None
+    name = service.statement(_viewer(request), task).name if task else None
     if every_run:
         return as_json(await run_in_threadpool(service.whole_boards, name))
     return as_json(_encoded_boards(service.scoreboard.public(), name))
@@ -90,15 +93,15 @@ async def boards(
 @router.get("/api/standings", openapi_extra=_shape(Standings, needs_token=False))
 async def standings(request: Request) -> Response:
     """The public standings: each team's points over all tasks."""
-    return as_json(_encoded_standings(service_of(request).scoreboard.public()))
+    return as_json(service_of(request).scoreboard.public().standings)
 
 
-@router.post("/api/submissions", openapi_extra=_shape(Status, Order))
+@router.post("/api/submissions", openapi_extra=_shape(Status, Upload))
 async def send(request: Request) -> Response:
     """Queues an entry. Once this has answered, the entry will be judged, even after a crash."""
     member = _member(request)
     body = await request.body()
-    return as_json(await submit(request, member, lambda: _decoded(body, Order)))
+    return as_json(await submit(request, member, lambda: _decoded(body, Upload)))
 
 
 @router.get("/api/submissions", openapi_extra=_shape(list[Status]))
@@ -121,30 +124,18 @@ def runs(
     return as_json(service_of(request).history(_member(request), task, author, limit))
 
 
-@router.get("/api/runs/{run}", openapi_extra=_shape(Record))
+@router.get("/api/runs/{run}", openapi_extra=_shape(StoredRun))
 def record(request: Request, run: str) -> Response:
     """One of your team's runs, with its source. After the deadline, ranked runs need no token."""
     return as_json(service_of(request).record(_viewer(request), run))
 
 
-@router.post("/api/runs/{run}/choose", openapi_extra=_shape(Record))
-def choose(request: Request, run: str) -> Response:
-    """Makes this run's entry your team's for the final, in place of its best."""
-    return as_json(service_of(request).choose(_member(request), run))
-
-
-@router.post("/api/runs/{run}/withdraw", openapi_extra=_shape(Record, Explanation))
-async def withdraw(request: Request, run: str) -> Response:
-    """Takes one of your team's runs off its board."""
+@router.post("/api/runs/{run}/{change}", openapi_extra=_shape(StoredRun, WithdrawalReason))
+async def change_run(request: Request, run: str, change: Change) -> Response:
+    """Chooses your team's run for the final, or withdraws it with a reason. An organiser can reinstate it."""
     member = _member(request)
-    reason = _decoded(await request.body(), Explanation).reason
-    return as_json(await run_in_threadpool(service_of(request).withdraw_run, member, run, reason))
-
-
-@router.post("/api/runs/{run}/reinstate", openapi_extra=_shape(Record))
-def reinstate(request: Request, run: str) -> Response:
-    """For an organiser: undoes a withdrawal."""
-    return as_json(service_of(request).reinstate(_member(request), run))
+    reason = _decoded(await request.body() or b"{}", WithdrawalReason).reason
+    return as_json(await run_in_threadpool(service_of(request).change, member, run, change, reason))
 
 
 @router.get("/api/queue", openapi_extra=_shape(list[Status]))
@@ -157,11 +148,6 @@ def queue(request: Request) -> Response:
 def _encoded_boards(results: Results, task: str | None) -> bytes:
     chosen = [board for board in results.boards if task in (None, board.task)]
     return msgspec.json.encode(Boards(chosen, results.standings.phase))
-
-
-@functools.lru_cache(1)
-def _encoded_standings(results: Results) -> bytes:
-    return msgspec.json.encode(results.standings)
 
 
 def _viewer(request: Request) -> Member | None:

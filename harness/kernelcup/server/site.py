@@ -3,7 +3,7 @@
 import contextlib
 import hmac
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal
+from typing import Annotated
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
@@ -14,6 +14,7 @@ from starlette.datastructures import FormData
 from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.model.errors import InputError
+from kernelcup.results.store import Change
 from kernelcup.server.exchanges import service_of, submit_file
 from kernelcup.server.pages import Pages
 
@@ -21,12 +22,6 @@ Whole = Annotated[bool, Query(alias="all")]
 
 COOKIE = "kernelcup_token"
 COOKIE_LIFETIME_S = 30 * 24 * 3600
-ASSETS = {
-    "style.css": "text/css",
-    "site.css": "text/css",
-    "site.js": "text/javascript",
-    "cup.svg": "image/svg+xml",
-}
 LISTED_SUBMISSIONS = 200
 JUDGED_IN_QUEUE = 20
 SEE_OTHER = 303
@@ -37,26 +32,26 @@ router = APIRouter(include_in_schema=False)
 @router.get("/")
 async def home(request: Request, is_whole: Whole = False) -> Response:
     service = service_of(request)
-    # As a stranger sees it, since the projector's browser may well be an organiser's.
-    results, sheets = service.scoreboard.public(), service.sheets(None)
+    # The page shows only what a stranger may see, since the projector's browser may be an organiser's.
+    results, statements = service.scoreboard.public(), service.statements(None)
     standings = _pages(request).standings(results, is_whole)
-    return _page(request, "home", standings=standings, sheets=sheets, leaders=results.scoring)
+    return _page(request, "home", standings=standings, statements=statements, leaders=results.scoring)
 
 
 @router.get("/tasks/{name:path}")
 async def task(request: Request, name: str, is_whole: Whole = False) -> Response:
     service = service_of(request)
-    sheet = service.sheet(_viewer(request), name)
-    boards = _pages(request).boards(service.scoreboard.public(), sheet.name, is_whole)
-    return _page(request, "task", sheet=sheet, drawn_boards=boards)
+    statement = service.statement(_viewer(request), name)
+    boards = _pages(request).boards(service.scoreboard.public(), statement.name, is_whole)
+    return _page(request, "task", statement=statement, drawn_boards=boards)
 
 
 @router.get("/starters/{name:path}")
 def starter(request: Request, name: str) -> Response:
-    sheet = service_of(request).sheet(_viewer(request), name)
-    if sheet.starter is None or len(sheet.starter.files) != 1:
-        raise Refusal(Reason.NOT_FOUND, f"{sheet.name} has no starter of one file.")
-    (source,) = sheet.starter.files.values()
+    statement = service_of(request).statement(_viewer(request), name)
+    if statement.starter is None or len(statement.starter.files) != 1:
+        raise Refusal(Reason.NOT_FOUND, f"{statement.name} has no starter of one file.")
+    (source,) = statement.starter.files.values()
     saved_as = {"Content-Disposition": 'attachment; filename="submission.py"'}
     return Response(source, media_type="text/plain", headers=saved_as)
 
@@ -89,7 +84,7 @@ async def sign_out(request: Request) -> Response:
 @router.get("/submissions")
 def submissions(request: Request, task: str = "") -> Response:
     service, member = service_of(request), _member(request)
-    statuses, picked = service.statuses(member, None, LISTED_SUBMISSIONS), service.picks.submissions()
+    statuses, chosen = service.statuses(member, None, LISTED_SUBMISSIONS), service.store.chosen()
     closed = None
     try:
         service.check_open(member)
@@ -100,10 +95,10 @@ def submissions(request: Request, task: str = "") -> Response:
         "submissions",
         closed=closed,
         statuses=statuses,
-        picked=picked,
+        chosen=chosen,
         final_runs=service.final_runs(member),
-        sheets=service.sheets(member),
-        chosen=task,
+        statements=service.statements(member),
+        selected=task,
     )
 
 
@@ -129,24 +124,18 @@ def run(request: Request, run_id: str) -> Response:
     service, viewer = service_of(request), _viewer(request)
     record = service.record(viewer, run_id)
     is_own = viewer is not None and service.may_change(viewer, record.run)
-    is_picked = is_own and record.run.submission in service.picks.submissions()
+    is_chosen = is_own and record.run.submission in service.store.chosen()
     return _page(
-        request, "run", run=record.run, withdrawn=record.withdrawn, is_own=is_own, is_picked=is_picked
+        request, "run", run=record.run, withdrawn=record.withdrawn, is_own=is_own, is_chosen=is_chosen
     )
 
 
 @router.post("/runs/{run_id}")
-async def change_run(
-    request: Request, run_id: str, action: Literal["choose", "withdraw", "reinstate"]
-) -> Response:
-    service = service_of(request)
+async def change_run(request: Request, run_id: str, action: Change) -> Response:
     async with _form(request) as (member, form):
-        if action == "withdraw":
-            await run_in_threadpool(service.withdraw_run, member, run_id, str(form.get("reason", "")))
-        else:
-            await run_in_threadpool(
-                service.choose if action == "choose" else service.reinstate, member, run_id
-            )
+        await run_in_threadpool(
+            service_of(request).change, member, run_id, action, str(form.get("reason", ""))
+        )
     return RedirectResponse(f"/runs/{quote(run_id)}", SEE_OTHER)
 
 
@@ -157,18 +146,6 @@ def organiser(request: Request, is_whole: Whole = False) -> Response:
     standings = _pages(request).standings(service.scoreboard.live(), is_whole)
     copies, members = service.scoreboard.copies(), service.roster.members()
     return _page(request, "organiser", queue=queue, standings=standings, copies=copies, members=members)
-
-
-@router.get("/docs")
-def docs(request: Request) -> Response:
-    return _page(request, "docs", document=request.app.openapi())
-
-
-@router.get("/assets/{name}")
-def asset(request: Request, name: str) -> Response:
-    if name not in ASSETS:
-        raise Refusal(Reason.NOT_FOUND, "There is no such file.")
-    return Response(_pages(request).templates.get_template(name).render(), media_type=ASSETS[name])
 
 
 def refusal_page(request: Request, code: int, message: str) -> Response:
@@ -203,13 +180,13 @@ def _member(request: Request) -> Member:
 
 
 def _form_key(request: Request) -> str:
-    """Only a page that was served to this cookie can know it."""
+    """Gives a key that only a page served to this cookie can know."""
     return hmac.new(request.cookies.get(COOKIE, "").encode(), b"form", "sha256").hexdigest()
 
 
 def _refuse_other_sites(request: Request) -> None:
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
-    # Browsers send the first only over TLS and to loopback.
+    # Browsers send Sec-Fetch-Site only over TLS and to loopback.
     is_ours = (
         site == "same-origin" if site else origin is None or origin.partition("://")[2] == request.url.netloc
     )

@@ -42,18 +42,10 @@ class KnownRuns:
 
     def _own(self, request: Request) -> str | None:
         task, submission, _, _ = request
-        runs = [run for run in self._earlier(submission, task.name) if self._answers(run, request)]
+        runs = [run for run in self._store.runs_like(submission, task.name) if self._answers(run, request)]
         if submission.unreadable:
             runs = [run for run in runs if self._store.load(run.id).message == submission.unreadable]
         return runs[-1].id if runs else None
-
-    def _earlier(self, submission: Submission, task: str) -> list[Summary]:
-        runs = self._store.runs_like(submission, task)
-        if submission.metadata:
-            # Release 0.1, whose runs are their own submissions, dropped a line's other keys.
-            bare = self._store.runs_like(replace(submission, metadata={}), task)
-            runs = [run for run in bare if run.submission == run.id] + runs
-        return runs
 
     def _answers(self, run: Summary, request: Request) -> bool:
         is_same_board = run.score_us is None or (run.device, run.timing_method) in self._timers
@@ -70,7 +62,7 @@ class KnownRuns:
 
     def _save(self, run: Run, submission: Submission) -> str:
         """An entry that was sent before stays the same submission, with its time and its withdrawal."""
-        earlier = self._earlier(submission, run.task)
+        earlier = self._store.runs_like(submission, run.task)
         same = [other for other in earlier if (other.mode, other.altered) == (run.mode, run.altered)]
         if same and all(other.submission != submission.id for other in same):
             run = replace(run, submission=same[0].submission, received=same[0].received)
