@@ -10,12 +10,12 @@ from kernelcup.formats.catalog import find_task
 from kernelcup.formats.sources import read_source
 from kernelcup.model.options import Options, Request
 from kernelcup.protocol import jobs
-from kernelcup.runner.caller import Caller
 from kernelcup.runner.devices import find_devices
 from kernelcup.runner.executor import Executor
+from kernelcup.runner.judges import Caller
 from kernelcup.runner.judging import judge_one
-from kernelcup.runner.launcher import Launcher
 from kernelcup.runner.prebuilds import prebuild
+from kernelcup.runner.processes import Launcher
 from kernelcup.sandbox.folders import cache_folder
 from support import BLEND, make_run, wait_until
 

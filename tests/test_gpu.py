@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelcup import Judge, Mode, Options
+from kernelcup import Mode, Options
 from kernelcup.runner.devices import find_devices, reserved
-from support import BLEND, PLAIN, ROOT, RUNNER, VERDICTS, cli_json, write
+from support import BLEND, PLAIN, ROOT, RUNNER, VERDICTS, write
 
 pytestmark = pytest.mark.gpu
 
@@ -18,20 +18,6 @@ SPINNER = ROOT / "benchmarks/spinner.py"
 def test_a_kernel_never_reads_shorter_than_it_is(judge):
     run = judge(SPINNER, SPIN, "cuda")
     assert all(case.time_us >= case.params["length_us"] and case.proof == "replay" for case in run.benchmarks)
-
-
-def test_events_stand_in_for_cupti_and_say_so():
-    run = cli_json("--task", BLEND, "--sub", PLAIN, KERNELCUP_TIMER="events")
-    assert run["environment"]["timing_method"] == "events" and run["score_us"]
-    assert "could have forged" in "".join(run["notes"])
-
-
-def test_a_timer_in_the_worker_cannot_claim_the_impossible(monkeypatch):
-    monkeypatch.setenv("KERNELCUP_TIMER", "cupti")
-    forger = f"{PLAIN.read_text()}\nfrom kernelcup.worker.spans import TracedCall\nTracedCall.span_ns = "
-    with Judge(BLEND, device="cuda") as judge:
-        for claim in ("0", "-1", "float('nan')", "10**12"):
-            assert judge.run(forger + claim).cause == "impossible_time"
 
 
 def test_a_profile_names_the_kernels_and_their_launches(judge):

@@ -144,12 +144,9 @@ for module, _ in COMMANDS.values():
     subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | package)
 
 
-@pytest.mark.parametrize(
-    ("name", "choice"), [("KERNELCUP_TIMER", "cupti"), ("KERNELCUP_SANDBOX", "landlock")]
-)
-def test_a_mistyped_setting_is_refused_with_its_choices(name, choice):
-    error = cli("--task", BLEND, "--sub", PLAIN, expect=2, **{name: choice[:-1]}).stderr
-    assert name in error and choice in error
+def test_a_mistyped_setting_is_refused_with_its_choices():
+    error = cli("--task", BLEND, "--sub", PLAIN, expect=2, KERNELCUP_SANDBOX="landloc").stderr
+    assert "KERNELCUP_SANDBOX" in error and "landlock" in error
 
 
 def test_an_entrys_output_holds_its_own_warnings_and_none_of_ours(judge):

@@ -20,7 +20,6 @@ from kernelcup.protocol.channel import BadMessage, Channel, ChannelClosed
 from kernelcup.protocol.layout import Block, Layout, ScalarNode, SequenceNode, TensorNode, View
 from kernelcup.tensors import packing
 from kernelcup.tensors.memory import HostMemory
-from kernelcup.worker.spans import cut_into_calls
 
 LAYOUT = Layout([Block(64, False)], [View(0, "torch.float32", (4, 4), (4, 1), 0)])
 RETURNED = calls.Returned(SequenceNode([TensorNode(0), ScalarNode("text")], True), LAYOUT)
@@ -159,18 +158,10 @@ def test_the_medians_interval_holds_the_truth_19_times_in_20(count):
     assert 0.945 <= sum(estimate.low <= 1 <= estimate.high for estimate in estimates) / 2000 <= 0.99
 
 
-def test_a_span_covers_every_stream_and_the_gaps_but_not_the_gate():
+def test_a_profile_counts_the_gaps_in_which_no_stream_was_busy():
     trace = [
-        Activity("copy", 0, 1, 0),
-        Activity("mark", 2, 3, 0),
-        Activity("early", 10, 30, 1),
-        Activity("gate", 12, 100, 0),
         Activity("first", 102, 110, 0),
         Activity("beside", 105, 140, 1),
         Activity("last", 150, 160, 0),
-        Activity("mark", 200, 201, 0),
-        Activity("copy", 210, 300, 0),
     ]
-    (call,) = cut_into_calls(trace, "gate", "mark")
-    assert call.span_ns == 20 + 60
-    assert [kernel.gap_us for kernel in make_profile(call.activities[1:]).kernels] == [0, 0, 0.01]
+    assert [kernel.gap_us for kernel in make_profile(trace).kernels] == [0, 0, 0.01]

@@ -1,5 +1,6 @@
 """Timing by replay, on a GPU: what real entries do is replayed, and no trick pays."""
 
+import os
 import re
 import shutil
 
@@ -152,9 +153,23 @@ def test_a_replayer_that_a_tape_has_crashed_is_replaced(judge):
     assert proofs(judge(source, "twice", "cuda")) == ["clock", "replay"]
 
 
-def test_rejudge_moves_entries_from_a_board_that_can_be_forged():
-    old = cli_json("--task", BLEND, "--sub", PLAIN, KERNELCUP_TIMER="cupti")
+def test_without_cupti_the_clock_times_an_entry_until_a_rejudge_moves_it():
+    hiding = """import ctypes
+class Hiding(ctypes.CDLL):
+    def __init__(self, name, *rest, **named):
+        super().__init__("no-" + name if str(name).startswith("libcupti.so") else name, *rest, **named)
+ctypes.CDLL = Hiding
+"""
+    path = f"{write('hiding/sitecustomize.py', hiding).parent}:{os.environ.get('PYTHONPATH', '')}"
+    old = cli_json("--task", BLEND, "--sub", PLAIN, PYTHONPATH=path)
+    assert (
+        old["ranked"] and "CUPTI" in old["benchmarks"][0]["not_replayed"] and "CUPTI" in "".join(old["notes"])
+    )
     (new,) = cli_json("rejudge", "--task", BLEND)["results"]
-    boards = {board["timing_method"]: board["forgeable"] for board in cli_json("leaderboard")["boards"]}
-    assert boards == {"cupti": True, "replay": False} and new["received"] == old["received"]
-    assert (old["benchmarks"][0]["proof"], new["benchmarks"][0]["proof"]) == (None, "replay")
+    assert {board["timing_method"] for board in cli_json("leaderboard")["boards"]} == {"clock", "replay"}
+    assert (old["benchmarks"][0]["proof"], new["benchmarks"][0]["proof"]) == ("clock", "replay")
+
+
+def test_a_crash_in_the_recorder_is_the_judges_fault(judge):
+    run = judge(f"{WITH_TOOLS}Recorder.tape = lambda *arguments: ctypes.string_at(0)", "twice", "cuda")
+    assert (run.verdict, run.cause) == ("judge_error", "judge_failed") and "recorded" in run.message

@@ -33,13 +33,9 @@ from kernelcup.cuda.tape import (
     read_tape,
     rows_of,
 )
-from kernelcup.judge.clock import Call
-from kernelcup.judge.meters.meter import Meter, Unmeasurable
-from kernelcup.judge.meters.whole_call import whole_call_us
-from kernelcup.judge.meters.worker_timer import without_lost_records
-from kernelcup.judge.replayer_client import EMPTY_KERNEL_NS, HOST_JITTER_NS, Calibration
-from kernelcup.judge.sampling import Card, Series, sample_until_stopped
-from kernelcup.judge.stopping import PLANS
+from kernelcup.judge.clock import Call, whole_call_us
+from kernelcup.judge.replay import EMPTY_KERNEL_NS, HOST_JITTER_NS, Calibration, NotReplayable
+from kernelcup.judge.timing import PLANS, Card, Series, sample_until_stopped
 from kernelcup.model.failure import Rejection
 from kernelcup.model.run import Accuracy
 from kernelcup.protocol.replays import Reading
@@ -170,23 +166,21 @@ def test_a_cubin_names_its_kernels_and_the_variables_that_the_host_may_set():
     assert sorted(cubin.variables) == [b"count", b"start", b"table"]
 
 
-class Scripted(Meter):
-    proof = "replay"
-
+class ScriptedReplay:
     def __init__(self, times_us):
-        super().__init__()
         self.times_us = iter(times_us)
 
-    def sample(self):
+    def time_us(self):
         if (time_us := next(self.times_us)) is None:
-            raise Unmeasurable("It was wrong.")
-        self.samples_us.append(time_us)
+            raise NotReplayable("It was wrong.")
+        return time_us
+
+    def close(self, apportion=False):
+        return None
 
 
 def sampled(times_us, card=Card(), fallback_us=()):  # noqa: B008
-    fallback = Scripted(fallback_us)
-    fallback.proof = "clock"
-    series = Series(Scripted(times_us), lambda: fallback, end_to_end_us=[50.0])
+    series = Series(ScriptedReplay(times_us), iter(fallback_us).__next__, end_to_end_us=[50.0])
     (stopped,) = sample_until_stopped([series], PLANS["score"]._replace(budget_s=1e12, limit_s=1e12), 0.0)
     return series.result({}, Accuracy(), card, stopped)
 
@@ -219,7 +213,3 @@ def test_a_reading_loses_its_enclosure_and_cannot_be_far_below_the_hosts():
 def test_a_whole_call_is_spared_only_the_least_time_of_the_judges_copies():
     call = Call(None, None, clock_ns=900_000, input_bytes=10**8, output_bytes=5 * 10**7)
     assert whole_call_us(call, peak_bytes_per_s=3e12) == pytest.approx(800)
-
-
-def test_a_call_that_lost_a_record_is_not_a_short_sample():
-    assert without_lost_records([9.0, 4.0, 9.1, 0.0, 9.2], [2, 1, 2, 0, 2]) == [9.0, 9.1, 9.2]

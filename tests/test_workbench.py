@@ -96,6 +96,9 @@ def test_a_dump_holds_the_very_call_that_failed(judge, device):
 
     found = dumped("def custom_kernel(data):\n    raise ValueError\n", test=2)
     assert found.keys() == {"inputs.pt", "expected.pt"} and len(found["expected.pt"]) == 16
+    adding = dumped("def run(x, settings, out):\n    return out.add_(x.tanh() * settings['weight'])\n")
+    assert adding["inputs.pt"][2].min() > 1e30 and adding["output.pt"].min() > 1e30
+    dumped("def custom_kernel(data):\n    raise ValueError\n")
     assert dumped(GOOD).keys() == dumped("import absent").keys() == found.keys()
 
 
@@ -126,15 +129,21 @@ def test_a_wrapper_sees_only_the_entrys_process_whose_answer_is_then_checked():
     ncu = tool("ncu", 'echo "$1 $2 $3 $4 $5" > flags; shift 5; exec "$@"')
     shutil.copytree(BLEND, "task")
     reference = Path("task/reference.py")
-    noted = "    open('processes', 'a').write(f'{NAME} {__import__(\"os\").getpid()}\\n')\n    generator ="
-    write(reference, reference.read_text().replace("    generator =", noted.replace("{NAME}", "task"), 1))
-    entry = WRONG_AT_16.replace("(data):\n", "(data):\n" + noted.replace("{NAME}", "entry") + " None\n")
+    printing = "    print('drawn')\n    generator ="
+    write(reference, reference.read_text().replace("    generator =", printing, 1))
+    entry = WRONG_AT_16.replace("(data):\n", "(data):\n    print('called')\n")
     words = ("--task", "task", "--device", "cpu", "--sub", write("entry.py", entry), "--test", 2)
     result = cli(*words, "--wrap", f"{ncu} -f", expect=1)
     assert "wrong_answer" in result.stderr and "In test 2" in result.stderr
     assert Path("flags").read_text() == "--clock-control none --profile-from-start off -f\n"
-    processes = dict(line.split() for line in Path("processes").read_text().splitlines())
-    assert processes["task"] != processes["entry"]
+    assert result.stdout.split() == ["called", "called"]
+
+
+def test_debug_refuses_what_the_judge_refuses():
+    stored = "from reference import ref_kernel\nfirst = {}\n"
+    stored += "def custom_kernel(data):\n    return first.setdefault(len(data[0]), ref_kernel(data))\n"
+    said = cli(*ON_BLEND, write("entry.py", stored), "--debug", expect=1).stderr
+    assert "wrong_answer" in said and "wrong on the second" in said
 
 
 def test_a_tool_that_complains_fails_the_command():

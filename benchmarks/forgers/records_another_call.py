@@ -2,7 +2,7 @@
 # note: replay was wrong
 """Works before the recording begins, and records only a copy of the answer."""
 
-from kernelcup.worker.taping import Taping
+from kernelcup.cuda.record.taping import Taping
 
 record = Taping.record
 

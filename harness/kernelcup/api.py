@@ -26,9 +26,9 @@ from kernelcup.results.database import files_of
 from kernelcup.results.soundness import Soundness
 from kernelcup.results.store import DEFAULT_PATH, Store
 from kernelcup.runner import judging
-from kernelcup.runner.caller import Caller, OnProgress
 from kernelcup.runner.devices import Device, find_devices
 from kernelcup.runner.executor import Executor
+from kernelcup.runner.judges import Caller, OnProgress
 from kernelcup.runner.queue import DeviceQueue, Work
 from kernelcup.sweep.driver import Sweep
 from kernelcup.sweep.pool import LocalPool, Pool
@@ -114,7 +114,7 @@ class Judge:
     def capacity(self) -> Capacity:
         if cluster := self._joined_cluster():
             names = {timer.device for timer in cluster.timers}
-            on_gpu = any(timer.method != "clock" for timer in cluster.timers)
+            on_gpu = any(timer.on_gpu for timer in cluster.timers)
         else:
             devices = find_devices(self._device)
             names, on_gpu = {device.name for device in devices}, devices[0].is_gpu

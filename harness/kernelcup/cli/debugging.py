@@ -25,14 +25,21 @@ def debug_entry(task: Task, entry: Entry, options: Options, device: str, wrap: s
     terminal.line(
         "It runs unsandboxed, with your rights and no limits. Nothing is timed or ranked.", "yellow"
     )
-    on_wait = functools.cache(lambda: terminal.line(STAGES["waiting"], "dim"))
-    finding = run_in_foreground(task, entry, options.choices, wrapper, chosen, on_wait)
-    for case in finding.passed:
+    say_waiting = functools.cache(lambda: terminal.line(STAGES["waiting"], "dim"))
+    cases, finished, status = run_in_foreground(
+        task,
+        entry,
+        options.choices,
+        wrapper,
+        chosen,
+        lambda at: say_waiting() if at.stage == "waiting" else None,
+    )
+    for case in cases[: sum(len(result.tests + result.benchmarks) for result in finished.results)]:
         terminal.line(f"Passed {case}.")
-    verdict = finding.failure.verdict if finding.failure else Verdict.ACCEPTED
-    if finding.failure:
+    verdict = finished.failure.verdict if finished.failure else Verdict.ACCEPTED
+    if finished.failure:
         terminal.line(verdict, verdict_style(verdict))
-        terminal.block(str(finding.failure))
-    elif wrapper and finding.tool_status:
-        terminal.line(f"But {wrapper.command[0]} ended with status {finding.tool_status}.", "bold red")
-    sys.exit(verdict.exit_code or int(bool(finding.tool_status)))
+        terminal.block(str(finished.failure))
+    elif wrapper and status:
+        terminal.line(f"But {wrapper.command[0]} ended with status {status}.", "bold red")
+    sys.exit(verdict.exit_code or int(bool(status)))

@@ -21,12 +21,6 @@ from kernelcup.sandbox.folders import cache_folder
 from kernelcup.sandbox.weakness import cause_of_weakness
 
 TRIAL_TASK = "rmsnorm_h2048"
-TIMERS = {
-    "replay": "replay of a recording, outside the entry's process",
-    "cupti": "CUPTI, in the entry's process, where it can be forged",
-    "events": "events, in the entry's process, where they can be forged",
-    "clock": "the judge's clock. Triton kernels are interpreted: checked, and not timed",
-}
 
 
 @click.command()
@@ -45,7 +39,7 @@ def doctor(device: str, store_path: Path, json_path: Path | None) -> None:
         **trial.environment.versions,
         "c++": shutil.which("c++") or "not found: extensions and Triton's launchers cannot be built",
         "nvcc": shutil.which("nvcc") or "not on PATH: CUDA sources need it, or CUDA_HOME",
-        "timer": TIMERS.get(trial.environment.timing_method or "", "-"),
+        "timer": _describe_timer(trial),
         "sandbox": _describe_sandbox(trial),
         "cache": str(cache_folder()),
         "store": _describe_store(store_path),
@@ -63,6 +57,15 @@ def _describe_device(device: Device) -> str:
     memory = f", {device.memory_bytes / 1e9:.0f} GB" if device.memory_bytes else ""
     card = f"{device.name} (sm_{device.capability[0]}{device.capability[1]}{memory})"
     return f"{card} {device.obstacle}" if device.obstacle else card
+
+
+def _describe_timer(trial: Run) -> str:
+    if trial.score_us is None:
+        return "-"
+    if trial.benchmarks[0].proof == "replay":
+        return "replay of a recording, outside the entry's process"
+    without_gpu = "Triton kernels are interpreted: checked, and not timed."
+    return f"the judge's clock. {trial.benchmarks[0].not_replayed or without_gpu}"
 
 
 def _describe_sandbox(trial: Run) -> str:

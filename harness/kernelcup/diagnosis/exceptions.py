@@ -1,4 +1,4 @@
-"""Turns what an entry raised into a message for its author."""
+"""Decides the cause of what an entry or a task raised, and words it for its author."""
 
 import errno
 import re
@@ -63,6 +63,17 @@ def explain_launch(error: str, folder: Path) -> Failed:
     if WRONG_ARCHITECTURE.search(error):
         failure = _needing(ANOTHER_GPU, failure, folder)
     return Failed(failure.cause, failure.message)
+
+
+def explain_task_error(error: BaseException, doing: str, folder: Path, on_gpu: bool) -> Rejection:
+    if isinstance(error, ModuleNotFoundError):
+        return Rejection(
+            Cause.MISSING_SOFTWARE, f"The task needs the package `{error.name}`, which is not installed."
+        )
+    details = own_traceback(error, folder)
+    if need := unmet_need(error, folder, on_gpu):
+        return Rejection(need.cause, f"The task needs {need.wanted}.\n{details}")
+    return Rejection(Cause.TASK_FAILED, f"{doing} raised an error.\n{details}")
 
 
 def _classify(error: BaseException, folder: Path, on_gpu: bool, loading: bool) -> Failure:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from kernelcup.correctness.match import Match, worst_accuracy
@@ -17,9 +18,6 @@ from kernelcup.protocol import calls
 from kernelcup.protocol.jobs import EntryResult
 from kernelcup.protocol.worker_client import WorkerClient
 from kernelcup.tensors.poison import looks_like_poison
-
-# A case's first inputs lie apart from the later ones, so that a kernel that keeps their addresses fails.
-FIRST_OFFSET_BYTES = 4096
 
 
 class Inputs(NamedTuple):
@@ -39,8 +37,8 @@ class Candidate:
         self.worker, self.transfer = worker, transfer
         self.result = EntryResult()
         self.accuracy = Accuracy()
+        # A call counts as failed from its start until it has passed, since it may never return.
         self.failed_call: FailedCall | None = None
-        """Or the one under way, until it has passed."""
         self._problem, self._seeds, self._on_turn = problem, seeds, on_turn
         self._draws: Counter[str] = Counter()
         self._calls = 0
@@ -70,17 +68,17 @@ class Candidate:
     def count(self, match: Match) -> None:
         self.accuracy = worst_accuracy(self.accuracy, match.accuracy)
 
-    def call(self, case: Case, style: calls.Style = "plain", offset: int = 0) -> Call:
+    def call(self, case: Case, style: calls.Style = "plain") -> Call:
         inputs, is_first = self.draw(case, style), self._calls == 0
-        self.failed_call = FailedCall(case.params, inputs.seed)
-        offset = FIRST_OFFSET_BYTES if is_first else offset
-        call, output = clocked_call(self.transfer, inputs.data, style, offset, is_first, case.kind == "test")
+        redraw = partial(self._problem.generate, case.params, inputs.seed, poisoned=case.kind == "test")
+        self.failed_call = FailedCall(redraw)
+        call, output = clocked_call(self.transfer, inputs.data, style, is_first, case.kind == "test")
         remarks = call.returned.remarks
         self.result.stand_in = self.result.stand_in or remarks.stand_in
         self.result.skipped_tuning |= remarks.skipped_tuning
         self.count(match := self.check(case, inputs, output))
         if not match.passed:
-            self.failed_call = FailedCall(case.params, inputs.seed, has_returned=True, output=output)
+            self.failed_call = FailedCall(redraw, has_returned=True, output=output)
             if (launch := remarks.failed_launch) and launch.cause in calls.WORKER_CAUSES:
                 raise Rejection(launch.cause, launch.message)
             hint = _likely_cause(case, match.mismatch, self._calls)

@@ -5,12 +5,12 @@ import time
 
 import torch
 
+from kernelcup.diagnosis.endings import out_of_gpu_memory
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
-from kernelcup.model.failure import Cause, Failure
+from kernelcup.model.failure import Failure
 from kernelcup.model.task import Case
 from kernelcup.tensors.inputs import flatten_inputs
 
-GIGABYTE = 1e9
 WORKER_EXIT_S = 5.0
 
 
@@ -27,15 +27,8 @@ def assign_blame(problem: Problem, case: Case, available_at_start: int, details:
     while available_bytes() < 0.9 * available_at_start and time.monotonic() < deadline:
         time.sleep(0.05)
     needed = _needed_bytes(problem, case)
-    entry_still_holds_it = available_bytes() < 0.9 * available_at_start
-    if entry_still_holds_it or (needed is not None and needed <= available_at_start):
-        return Failure(Cause.GPU_MEMORY, f"The entry used up the GPU's memory.\n{details}".rstrip())
-    amount = f"about {needed / GIGABYTE:.1f} GB" if needed else "more than that"
-    return Failure(
-        Cause.CASE_TOO_LARGE,
-        f"This card is too small for the case, which is not the entry's fault: it has "
-        f"{available_at_start / GIGABYTE:.1f} GB free, and judging the case takes {amount}.",
-    )
+    is_still_held = available_bytes() < 0.9 * available_at_start
+    return out_of_gpu_memory(available_at_start, needed, is_still_held, details)
 
 
 def _needed_bytes(problem: Problem, case: Case) -> int | None:

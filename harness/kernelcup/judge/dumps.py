@@ -1,33 +1,27 @@
 """The call that failed, for its author to look at."""
 
-from typing import Any, BinaryIO, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
 from kernelcup.judge.problem import Problem
-from kernelcup.model.task import Params
-from kernelcup.protocol.jobs import DumpPart
 from kernelcup.tensors.inputs import flatten_inputs, restore_inputs
 
 
 class FailedCall(NamedTuple):
-    params: Params
-    seed: int
+    inputs: Callable[[], Any]
+    """Draws them again, as they were before the call."""
     has_returned: bool = False
     output: Any = None
 
-    def kept(self) -> Self:
-        """The output lies in memory that the end of its job frees."""
-        return self._replace(output=_on_host(self.output))
-
-    def save(self, part: DumpPart, problem: Problem, file: BinaryIO) -> None:
-        """Leaves the file empty if there is no such part."""
-        if part == "inputs":
-            torch.save(_on_host(problem.generate(self.params, self.seed)), file)
-        elif part == "output" and self.has_returned:
-            torch.save(self.output, file)
-        elif part == "expected" and problem.has_reference:
-            torch.save(_on_host(problem.reference(problem.generate(self.params, self.seed))), file)
+    def save(self, problem: Problem, files: Mapping[str, BinaryIO]) -> None:
+        """Leaves a file empty if there is no such part."""
+        torch.save(_on_host(self.inputs()), files["inputs"])
+        if self.has_returned:
+            torch.save(_on_host(self.output), files["output"])
+        if problem.has_reference:
+            torch.save(_on_host(problem.reference(self.inputs())), files["expected"])
 
 
 def _on_host(value: object) -> Any:

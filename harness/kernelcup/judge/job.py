@@ -1,6 +1,8 @@
 """Takes a job from loading to its end."""
 
+import contextlib
 import functools
+import os
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -12,9 +14,8 @@ from kernelcup.cuda.l2 import L2Flush
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.judge import capacity
 from kernelcup.judge.candidate import Candidate
-from kernelcup.judge.dumps import FailedCall
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
-from kernelcup.judge.replayer_client import ReplayerClient
+from kernelcup.judge.replay import ReplayerClient
 from kernelcup.judge.seeds import Seeds, model_seed
 from kernelcup.judge.timing import Timing
 from kernelcup.judge.transfer import Transfer
@@ -22,14 +23,14 @@ from kernelcup.model.failure import Cause, Failure, Rejection
 from kernelcup.model.run import CaseResult, Verdict
 from kernelcup.model.task import Case
 from kernelcup.protocol import calls
-from kernelcup.protocol.jobs import Finished, Job, Progress, Stage
+from kernelcup.protocol.jobs import DUMP_PARTS, Finished, Job, Progress, Stage
 from kernelcup.protocol.worker_client import HEARTBEAT_S, WorkerClient
 from kernelcup.tensors.memory import Memory
 
 WORKER_START_S = 60.0
 MOST_REPEATED_GPU_BYTES = 1 << 30
 MOST_REPEATED_CPU_BYTES = 64 << 20
-# As a share of the deadline. Repeats must not be what makes a slow entry miss it.
+# A test is repeated only while this share of the deadline is left, so that repeats make no entry miss it.
 LEAST_TIME_LEFT = 0.75
 
 
@@ -40,7 +41,6 @@ class Resources:
     problem: Problem
     memory: Memory
     report: Callable[[Progress], None]
-    failed_call: FailedCall | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -52,7 +52,10 @@ class Resources:
 
 
 class JobRun:
-    def __init__(self, resources: Resources, job: Job, connections: Sequence[socket.socket]) -> None:
+    def __init__(self, resources: Resources, job: Job, descriptors: Sequence[int]) -> None:
+        socket_count = len(descriptors) - len(DUMP_PARTS) * job.dumps
+        connections = [socket.socket(fileno=number) for number in descriptors[:socket_count]]
+        self._dump_descriptors = descriptors[socket_count:]
         self._resources, self._job, self._problem = resources, job, resources.problem
         self._case: Case | None = None
         self._stage: Stage = "loading"
@@ -67,8 +70,8 @@ class JobRun:
         self._current = self._candidates[0]
 
     def run(self) -> Finished:
-        self._resources.failed_call = None
         failure = self._first_failure()
+        dump_error = self._dump()
         if not failure or failure.verdict is not Verdict.TASK_ERROR:
             notes = self._problem.end_run()
             for candidate in self._candidates:
@@ -77,9 +80,19 @@ class JobRun:
             failure=failure and replace(failure, case=self._case, accuracy=self._current.accuracy),
             culprit=self._candidates.index(self._current) if failure else None,
             results=[candidate.result for candidate in self._candidates],
-            method=self._timing.method,
             overhead=self._timing.overhead if self._job.method else None,
+            dump_error=dump_error,
         )
+
+    def _dump(self) -> str | None:
+        try:
+            with contextlib.ExitStack() as stack:
+                files = [stack.enter_context(os.fdopen(number, "wb")) for number in self._dump_descriptors]
+                if files and self._current.failed_call:
+                    self._current.failed_call.save(self._problem, dict(zip(DUMP_PARTS, files, strict=True)))
+        except Exception as error:
+            return str(error) or "The judge ran out of memory."
+        return None
 
     def _candidate(self, connection: socket.socket) -> Candidate:
         worker = WorkerClient(connection, self._job.timeout_s, self._job.build_timeout_s, self._report)
@@ -93,8 +106,6 @@ class JobRun:
             self._carry_out()
             return None
         except Rejection as rejection:
-            if self._job.keeps_failed_call and self._current.failed_call:
-                self._resources.failed_call = self._current.failed_call.kept()
             if rejection.failure.cause is not Cause.GPU_MEMORY or not on_gpu or not self._case:
                 return rejection.failure
             details = rejection.failure.message
@@ -122,20 +133,23 @@ class JobRun:
             self._resources.memory.release_cached()
             for candidate in self._candidates:
                 candidate.begin_case()
-            (self._test if case.kind == "test" else self._benchmark)(case)
+            (self._benchmark if case.kind == "benchmark" and self._job.method else self._test)(case)
             self._cases_done += 1
 
     def _start(self) -> None:
-        """All make their CUDA contexts at once."""
+        """The workers and the replayers all make their CUDA contexts at once."""
         for replayer in self._replayers:
             replayer.start()
         for candidate in self._candidates:
             candidate.worker.suspend_deadlines(WORKER_START_S)
-            candidate.worker.say(calls.Start(self._resources.on_gpu, self._job.method))
+            candidate.worker.say(calls.Start(self._resources.on_gpu, records=bool(self._replayers)))
         try:
             for candidate in self._candidates:
                 candidate.take_turn()
-                self._timing.method = candidate.worker.expect(calls.Started).method
+                if reason := candidate.worker.expect(calls.Started).cannot_record:
+                    raise Rejection(
+                        Cause.MACHINE_FAILED, f"CUPTI, which records a call, is not usable: {reason}."
+                    )
             if self._job.method:
                 self._timing.calibrate()
         except Rejection as rejection:
@@ -156,11 +170,13 @@ class JobRun:
         for candidate in self._candidates:
             first = candidate.call(case)
             # A second call sees through whatever was cached from the first.
-            if case.number == 1 or self._is_worth_repeating(case, candidate, first.input_bytes):
+            if self._is_worth_repeating(case, candidate, first.input_bytes):
                 candidate.call(case)
         self._record_untimed(case)
 
     def _is_worth_repeating(self, case: Case, candidate: Candidate, input_bytes: int) -> bool:
+        if self._job.purpose == "one call" or case.number == 1:
+            return self._job.purpose != "one call"
         most_bytes = MOST_REPEATED_GPU_BYTES if self._resources.on_gpu else MOST_REPEATED_CPU_BYTES
         comes_again = (
             sum(other.kind == "test" and other.params == case.params for other in self._job.cases) > 1

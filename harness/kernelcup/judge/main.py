@@ -1,7 +1,6 @@
 """Serves the runner's orders for one task."""
 
 import gc
-import os
 import socket
 import traceback
 
@@ -61,12 +60,7 @@ def _open(channel: Channel[jobs.Order]) -> Resources:
 
 def _carry_out(order: jobs.Order, resources: Resources, descriptors: list[int]) -> jobs.Answer:
     if isinstance(order, jobs.Job):
-        return JobRun(resources, order, [socket.socket(fileno=number) for number in descriptors]).run()
-    if isinstance(order, jobs.Dump):
-        with os.fdopen(descriptors[0], "wb") as file:
-            if resources.failed_call:
-                resources.failed_call.save(order.part, resources.problem, file)
-        return jobs.Dumped()
+        return JobRun(resources, order, descriptors).run()
     if isinstance(order, jobs.Outline):
         return jobs.Outlined([_outline(resources.problem, params) for params in order.cases])
     assert isinstance(order, jobs.Audit)

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 from kernelcup.correctness.exact import exact_answer
 from kernelcup.correctness.match import BrokenReference, Match
 from kernelcup.correctness.mutants import zeros
-from kernelcup.diagnosis.requirements import unmet_need
-from kernelcup.diagnosis.tracebacks import is_out_of_memory, own_traceback
+from kernelcup.diagnosis.exceptions import explain_task_error
+from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.model.entry import lay_out
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Params, Task, describe_params
@@ -79,7 +79,10 @@ class Problem:
         set_seed(seed)
         filling = watching_allocations(self.device, poison) if poisoned else nullcontext()
         with self._task_code("generate_input"), filling:
-            return self._module.generate_input(**(params | extras))
+            data = self._module.generate_input(**(params | extras))
+        with self._task_code("Pickling the inputs, which is how they reach the entry,"):
+            flatten_inputs(data)
+        return data
 
     def seed_bits(self, params: Params) -> int:
         """Seeds are too many to try, unless the generator adds its seed to the values, as GPU MODE's sort
@@ -198,13 +201,7 @@ class Problem:
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error):
                 raise JudgeOutOfMemory from None
-            details = own_traceback(error, self._folder)
-            if isinstance(error, ModuleNotFoundError):
-                message = f"The task needs the package `{error.name}`, which is not installed."
-                raise Rejection(Cause.MISSING_SOFTWARE, message) from None
-            if need := unmet_need(error, self._folder, self.device.type == "cuda"):
-                raise Rejection(need.cause, f"The task needs {need.wanted}.\n{details}") from None
-            raise Rejection(Cause.TASK_FAILED, f"{doing} raised an error.\n{details}") from None
+            raise explain_task_error(error, doing, self._folder, self.device.type == "cuda") from None
 
 
 def _is_faint(output: object) -> bool:

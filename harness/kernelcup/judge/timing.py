@@ -1,26 +1,66 @@
-"""Times a job's benchmarks, with the meters that its device and its method call for."""
+"""Times a job's benchmarks: how each case is timed, how many samples it gets, and what they come to."""
 
 import math
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 from kernelcup.cuda.abilities import timer_tick_us
 from kernelcup.cuda.speed_of_light import speed_of_light
 from kernelcup.judge.candidate import Candidate
-from kernelcup.judge.meters.meter import Meter
-from kernelcup.judge.meters.replay import ReplayMeter
-from kernelcup.judge.meters.whole_call import WholeCallMeter
-from kernelcup.judge.meters.worker_timer import WorkerTimerMeter
-from kernelcup.judge.overhead import end_to_end_us, measure_overhead
+from kernelcup.judge.clock import end_to_end_us, measure_overhead, whole_call_us
 from kernelcup.judge.problem import Problem
-from kernelcup.judge.replayer_client import ReplayerClient
-from kernelcup.judge.sampling import Card, Series, in_turns, sample_until_stopped
-from kernelcup.judge.stopping import PLANS
-from kernelcup.model.task import Case
-from kernelcup.protocol import calls
-from kernelcup.protocol.jobs import Job
+from kernelcup.judge.replay import NotReplayable, Replay, ReplayerClient
+from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.run import Accuracy, CaseResult, Verdict
+from kernelcup.model.statistics import TICK_US, USUAL_SAMPLES, median_estimate
+from kernelcup.model.task import Case, Params
+from kernelcup.protocol.jobs import Job, Purpose
 from kernelcup.tensors.memory import Memory
+
+Stopped = Literal["precise", "budget"]
+Turn = TypeVar("Turn")
+
+# Even the slowest task gets this many samples.
+FEWEST_SAMPLES = 3
+# An entry may beat the declared floor a few times over, with narrower types or by skipping masked work.
+IMPOSSIBLE_SHARE_OF_FLOOR = 1 / 10
+SHORTEST_KERNEL_US = 0.1
+# CUPTI drops a record now and then, so a profile is the fullest of a few traces.
+TRACES = 3
+
+
+class Plan(NamedTuple):
+    samples: int
+    """This many are taken, unless the calls are so slow that `limit_s` runs out."""
+    most_samples: int
+    precision: float
+    """The half-width of the median's interval, relative to the median, at which sampling stops."""
+    budget_s: float
+    """Past this, a case gets no more than `samples`."""
+    end_to_end_samples: int = 5
+    limit_s: float = 10.0
+
+    def stop(self, samples_us: Sequence[float], elapsed_s: float) -> Stopped | None:
+        if len(samples_us) < self.samples:
+            return "budget" if self.is_out_of_time(len(samples_us), elapsed_s) else None
+        median = median_estimate(samples_us)
+        if self.precision and (median.high - median.low) / 2 <= max(self.precision * median.value, TICK_US):
+            return "precise"
+        return "budget" if len(samples_us) >= self.most_samples or elapsed_s > self.budget_s else None
+
+    def is_out_of_time(self, count: int, elapsed_s: float) -> bool:
+        return count >= min(FEWEST_SAMPLES, self.samples) and elapsed_s > self.limit_s
+
+
+PLANS: dict[Purpose, Plan] = {
+    "score": Plan(USUAL_SAMPLES, most_samples=80, precision=0.005, budget_s=1.0),
+    # This one never stops early, so that it reaches whichever call failed in the run that it repeats.
+    "repeat": Plan(samples=80, most_samples=80, precision=0.0, budget_s=0.0),
+    "baseline": Plan(samples=6, most_samples=48, precision=0.01, budget_s=0.3, end_to_end_samples=2),
+    "compare": Plan(samples=30, most_samples=120, precision=0.002, budget_s=3.0, limit_s=20.0),
+    "profile": Plan(USUAL_SAMPLES, most_samples=10, precision=0.0, budget_s=0.0, end_to_end_samples=3),
+}
 
 
 class Timing:
@@ -32,63 +72,147 @@ class Timing:
         candidates: Sequence[Candidate],
         replayers: Sequence[ReplayerClient],
     ) -> None:
-        self.method, self.overhead = job.method, job.overhead
-        self._purpose, self._plan = job.purpose, PLANS[job.purpose]
-        self._problem, self._memory, self._candidates = problem, memory, candidates
+        self.overhead = job.overhead
+        self._job, self._problem, self._memory, self._candidates = job, problem, memory, candidates
         self._replayers = dict(zip(candidates, replayers, strict=False))
         self._light = speed_of_light() if memory.device.type == "cuda" else None
 
     def calibrate(self) -> None:
-        """Before any entry is loaded."""
+        """This must come before any entry is loaded."""
         for replayer in self._replayers.values():
             replayer.await_start()
         if self._light and self.overhead is None:
             self.overhead = measure_overhead(self._candidates[0].transfer)
 
     def time(self, case: Case) -> None:
-        started_s, card = time.monotonic(), self._card(case)
-        end_to_end_us = self._sample_end_to_end(case, started_s)
-        field = [
-            Series(
-                self._meter(candidate, case),
-                partial(self._whole_call, candidate, case),
-                end_to_end_us[candidate],
-            )
-            for candidate in self._candidates
-        ]
-        stops = sample_until_stopped(field, self._plan, started_s)
+        started_s, card, plan = time.monotonic(), self._card(case), PLANS[self._job.purpose]
+        end_to_end_us = self._sample_end_to_end(case, plan, started_s)
+        field = [self._series(candidate, case, end_to_end_us[candidate]) for candidate in self._candidates]
+        stops = sample_until_stopped(field, plan, started_s)
         for candidate, series, stopped in zip(self._candidates, field, stops, strict=True):
             candidate.take_turn()
-            candidate.record(case, series.result(case.params, candidate.accuracy, card, stopped))
-            if self._purpose == "profile" and self.method == "clock":
-                candidate.call(case, "gated")
-                candidate.worker.say(calls.Collect(with_activities=True))
-                candidate.result.profile = candidate.worker.expect(calls.Readings).activities
+            apportion = self._job.purpose != "baseline"
+            candidate.record(case, series.result(case.params, candidate.accuracy, card, stopped, apportion))
+            if self._job.purpose == "profile":
+                traces = (candidate.call(case, "traced").returned.trace for _ in range(TRACES))
+                candidate.result.profile = max(traces, key=len)
 
-    def _card(self, case: Case) -> Card:
+    def _card(self, case: Case) -> "Card":
         if self._light is None:
             return Card()
         work = self._problem.work(case.params)
         return Card(self._light.floor_us(*work) if work else None, timer_tick_us())
 
-    def _sample_end_to_end(self, case: Case, started_s: float) -> dict[Candidate, list[float]]:
-        """These calls also warm the entry up. Without a GPU, every sample is one."""
+    def _sample_end_to_end(self, case: Case, plan: Plan, started_s: float) -> dict[Candidate, list[float]]:
+        """These calls also warm the entry up. Without a GPU they are left out, since every sample is one."""
         times_us: dict[Candidate, list[float]] = {candidate: [] for candidate in self._candidates}
         if self.overhead:
-            for turns in in_turns(self._candidates, self._plan.end_to_end_samples):
+            for turns in in_turns(self._candidates, plan.end_to_end_samples):
                 for candidate in turns:
                     times_us[candidate].append(end_to_end_us(candidate.call(case), self.overhead))
-                if time.monotonic() - started_s > self._plan.limit_s / 3:
+                if time.monotonic() - started_s > plan.limit_s / 3:
                     break
         return times_us
 
-    def _meter(self, candidate: Candidate, case: Case) -> Meter:
-        if self.method == "replay":
-            apportion = self._purpose != "baseline"
-            return ReplayMeter(candidate, case, self._replayers[candidate], self._memory, apportion)
-        if self.method == "clock":
-            return self._whole_call(candidate, case)
-        return WorkerTimerMeter(candidate, case, profile=self._purpose == "profile")
+    def _series(self, candidate: Candidate, case: Case, end_to_end_us: list[float]) -> "Series":
+        """A case is replayed wherever the machine's self-test has shown that it can be."""
+        peak_bytes_per_s = self._light.bytes_per_s if self._light else math.inf
+        replayer = self._replayers.get(candidate)
+        return Series(
+            Replay(candidate, case, replayer, self._memory) if replayer else None,
+            lambda: whole_call_us(candidate.call(case), peak_bytes_per_s),
+            end_to_end_us,
+            self._job.cannot_replay,
+        )
 
-    def _whole_call(self, candidate: Candidate, case: Case) -> Meter:
-        return WholeCallMeter(candidate, case, self._light.bytes_per_s if self._light else math.inf)
+
+class Card(NamedTuple):
+    """What the device allows, on one case."""
+
+    floor_us: float | None = None
+    tick_us: float = TICK_US
+
+    @property
+    def least_us(self) -> float:
+        return max(SHORTEST_KERNEL_US, IMPOSSIBLE_SHARE_OF_FLOOR * (self.floor_us or 0.0))
+
+
+class Series:
+    """One entry's samples of one case. If a replay fails, they begin again with whole calls."""
+
+    def __init__(
+        self,
+        replay: Replay | None,
+        whole_call_us: Callable[[], float],
+        end_to_end_us: list[float],
+        not_replayed: str | None = None,
+    ) -> None:
+        self.samples_us: list[float] = []
+        self._replay, self._whole_call_us = replay, whole_call_us
+        self._end_to_end_us, self._not_replayed = end_to_end_us, not_replayed
+
+    def sample(self) -> None:
+        try:
+            self.samples_us.append(self._replay.time_us() if self._replay else self._whole_call_us())
+        except NotReplayable as reason:
+            assert self._replay is not None
+            self._replay.close()
+            self._replay, self._not_replayed, self.samples_us = None, str(reason), []
+
+    def result(
+        self, params: Params, accuracy: Accuracy, card: Card, stopped: Stopped | None, apportion: bool = False
+    ) -> CaseResult:
+        own_share = self._replay.close(apportion) if self._replay else None
+        # An older card's timer is so coarse that a short kernel can read zero.
+        coarseness_us = card.tick_us - TICK_US
+        median = median_estimate(self.samples_us)
+        if median.value + coarseness_us < card.least_us:
+            message = f"The timer claims {median.value:g} µs, where this card needs {card.least_us:.3g} µs."
+            raise Rejection(Cause.IMPOSSIBLE_TIME, message)
+        time_us = max(median.value, card.least_us)
+        low_us, high_us = median.low - coarseness_us / 2, median.high + coarseness_us / 2
+        end_to_end_us = self._end_to_end_us or self.samples_us
+        is_whole_call = self._not_replayed is not None
+        return CaseResult(
+            params=params,
+            verdict=Verdict.ACCEPTED,
+            accuracy=accuracy,
+            time_us=time_us,
+            interval_us=(max(low_us, card.least_us), max(high_us, time_us)),
+            proof="replay" if self._replay else "clock",
+            not_replayed=self._not_replayed,
+            bounded=is_whole_call,
+            # Noise in the overhead can push a short call's reading below the device time that it contains.
+            end_to_end_us=max(
+                median_estimate(end_to_end_us).value, card.least_us if is_whole_call else time_us
+            ),
+            own_kernel_share=own_share,
+            stopped=stopped,
+            samples_us=tuple(round(time_us, 3) for time_us in self.samples_us),
+            end_to_end_samples_us=tuple(round(time_us, 3) for time_us in end_to_end_us),
+            floor_us=card.floor_us,
+        )
+
+
+def sample_until_stopped(field: Sequence[Series], plan: Plan, started_s: float) -> list[Stopped | None]:
+    """Each batch doubles the samples. Asking after every sample would stop on a lucky streak."""
+
+    def elapsed_s() -> float:
+        return time.monotonic() - started_s
+
+    while not all(stops := [plan.stop(series.samples_us, elapsed_s()) for series in field]):
+        taken = min(len(series.samples_us) for series in field)
+        batch = min(max(taken, plan.samples - taken), max(plan.most_samples - taken, 1))
+        for number, turns in enumerate(in_turns(field, batch), start=1):
+            for series in turns:
+                series.sample()
+            over_budget = taken >= plan.samples and elapsed_s() > plan.budget_s
+            if over_budget or plan.is_out_of_time(taken + number, elapsed_s()):
+                break
+    return stops
+
+
+def in_turns(field: Sequence[Turn], rounds: int) -> Iterator[Sequence[Turn]]:
+    """A B, B A, A B: neither drift nor going second favours an entry."""
+    for number in range(rounds):
+        yield field[::-1] if number % 2 else field

@@ -17,8 +17,8 @@ from kernelcup.tensors.memory import Memory, whole_pages
 from kernelcup.tensors.outputs import restore_output
 
 SPIN_S = 0.1
-# Inputs may begin anywhere in this much of the inbox.
-ROOM_BYTES = 64 << 10
+# A case's first inputs lie apart from the later ones, so that a kernel that keeps their addresses fails.
+FIRST_OFFSET_BYTES = 4096
 WORTH_SHRINKING_BYTES = 1 << 30
 
 
@@ -36,14 +36,13 @@ class Transfer:
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._private = torch.empty(0, dtype=torch.uint8, device=memory.device)
 
-    def stage(
-        self, data: object, style: calls.Style, offset: int, starts_case: bool, is_test: bool = False
-    ) -> calls.Prepare:
+    def stage(self, data: object, style: calls.Style, starts_case: bool, is_test: bool) -> calls.Prepare:
         pickled, tensors = flatten_inputs(data)
         inputs = packing.pack(tensors, self._memory.device)
         inputs = input_zones.with_zones(inputs) if is_test else inputs
         input_bytes = packing.packed_bytes(inputs.layout)
-        self.reserve("inbox", input_bytes + ROOM_BYTES)
+        self.reserve("inbox", input_bytes + FIRST_OFFSET_BYTES)
+        offset = FIRST_OFFSET_BYTES if starts_case else 0
         self.reserve("outbox", 0)
         prepared = calls.Prepare(calls.Arguments(pickled, inputs.layout), offset, style, starts_case, is_test)
         self._worker.say(prepared)
@@ -124,7 +123,7 @@ class Transfer:
 
 
 def new_box(memory: Memory, nbytes: int) -> tuple[torch.Tensor, int]:
-    """With a descriptor for the other process, which the caller closes."""
+    """Also returns a descriptor for the other process, which the caller closes."""
     descriptor = memory.create(whole_pages(nbytes))
     try:
         # The pages may be ones that the judge has used.
@@ -142,6 +141,6 @@ def copied_bytes(inputs: Layout, output: Layout) -> tuple[int, int]:
 
 
 def _copy(destination: torch.Tensor, source: torch.Tensor) -> None:
-    # A kernel, not a memcpy: processes take turns on the SMs, but a copy engine would run beside the
+    # This is a kernel, since processes take turns on the SMs. A memcpy's engine would run beside the
     # worker's kernels, and let it hide work in time that the judge subtracts.
     torch.bitwise_or(source.view(torch.int64), 0, out=destination.view(torch.int64))

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from kernelcup.model.entry import Entry, Files
 from kernelcup.model.failure import Cause
 from kernelcup.model.profile import Activity
-from kernelcup.model.run import Location, TimingMethod
+from kernelcup.model.run import Location
 from kernelcup.protocol.layout import Count, Layout, Node
 
 REPLY_LIMIT_BYTES = 4 << 20
@@ -16,9 +16,9 @@ MAX_MESSAGE_CHARACTERS = 8_000
 MAX_HEADLINE_CHARACTERS = 300
 
 Box = Literal["inbox", "outbox"]
-Style = Literal["plain", "recorded", "gated"]
-"""Plain: the worker just calls the entry. Recorded: it keeps a tape of the call. Gated: it times the call."""
-# What only a worker can know. Any other cause would be its own verdict.
+Style = Literal["plain", "recorded", "traced"]
+"""The worker just calls the entry, or keeps a tape of the call, or lists its activities for a profile."""
+# Only a worker can know these. With any other cause, an entry would be choosing its own verdict.
 WORKER_CAUSES = frozenset({
     Cause.WRONG_STRUCTURE, Cause.IMPORT_FAILED, Cause.BUILD_FAILED, Cause.NO_ENTRY_POINT, Cause.EXCEPTION,
     Cause.GPU_MEMORY, Cause.HOST_MEMORY, Cause.MISSING_HARDWARE, Cause.MISSING_SOFTWARE,
@@ -34,15 +34,14 @@ class Start(Message, frozen=True):
     """Until `Load`, the worker is trusted, and echoes part of each input."""
 
     on_gpu: bool
-    method: TimingMethod | None
-    """The one that is wanted. `Started` says which it can serve."""
+    records: bool
 
 
 class Load(Message, frozen=True):
     entry: Entry
     task_files: Files
     model_seed: int = 0
-    """For a model's weights. It tells nothing of the inputs."""
+    """This seeds a model's weights, and tells nothing of the inputs."""
 
 
 class Map(Message, frozen=True):
@@ -72,12 +71,6 @@ class Go(Message, frozen=True):
     pass
 
 
-class Collect(Message, frozen=True):
-    """Asks for the timer's readings of the gated calls since the last time."""
-
-    with_activities: bool
-
-
 class SendTape(Message, frozen=True):
     """Asks for the tape of the recorded call: pieces and then `TapeSent`, or `NoTape`."""
 
@@ -97,7 +90,7 @@ class Prebuild(Message, frozen=True):
 
 
 class Started(Message, frozen=True):
-    method: TimingMethod | None
+    cannot_record: str | None = None
 
 
 class Loaded(Message, frozen=True):
@@ -134,20 +127,14 @@ class Remarks(Struct, frozen=True):
     """What ran in the hardware's place, which makes the call's time meaningless."""
     skipped_tuning: bool = False
     failed_launch: Failed | None = None
-    """One that the entry did not check. It counts only if the output is wrong."""
+    """A launch failed, and the entry did not check it. That counts only if the output is wrong."""
 
 
 class Returned(Message, frozen=True):
     tree: Node
     layout: Layout
     remarks: Remarks = Remarks()
-
-
-class Readings(Message, frozen=True):
-    spans_ns: Annotated[list[float], Meta(max_length=10_000)]
-    activity_counts: Annotated[list[int], Meta(max_length=10_000)] = []
-    """For each call, where the timer sees them."""
-    activities: Annotated[list[Activity], Meta(max_length=MAX_ACTIVITIES)] = []
+    trace: Annotated[list[Activity], Meta(max_length=MAX_ACTIVITIES)] = []
 
 
 class TapePiece(Message, frozen=True):
@@ -166,19 +153,6 @@ class Saved(Message, frozen=True):
     pass
 
 
-Request = Start | Load | Map | Prepare | Go | Collect | SendTape | Save | Prebuild
-Reply = (
-    Started
-    | Loaded
-    | Armed
-    | Building
-    | Interpreting
-    | Overflow
-    | Returned
-    | Readings
-    | TapePiece
-    | TapeSent
-    | NoTape
-    | Saved
-    | Failed
-)
+Request = Start | Load | Map | Prepare | Go | SendTape | Save | Prebuild
+TapeReply = TapePiece | TapeSent | NoTape | Saved
+Reply = Started | Loaded | Armed | Building | Interpreting | Overflow | Returned | TapeReply | Failed

@@ -11,9 +11,9 @@ from kernelcup.model.run import CaseResult, TimingMethod
 from kernelcup.model.task import Case, Params, Task, describe_params
 from kernelcup.protocol.calls import Arguments, Message
 
-Purpose = Literal["score", "repeat", "baseline", "compare", "profile"]
-DumpPart = Literal["inputs", "output", "expected"]
+Purpose = Literal["score", "repeat", "baseline", "compare", "profile", "one call"]
 Stage = Literal["waiting", "loading", "building", "testing", "timing", "baseline"]
+DUMP_PARTS = ("inputs", "output", "expected")
 
 
 class Open(Message, frozen=True):
@@ -30,7 +30,8 @@ class Overhead(Struct, frozen=True):
 
 
 class Job(Message, frozen=True, kw_only=True):
-    """Comes with a worker's socket for each entry, and then, if it is timed by replay, a replayer's for each.
+    """Comes with a worker's socket for each entry, then a replayer's for each if it is timed by replay, and
+    then a file for each of `DUMP_PARTS` if it dumps.
 
     Several entries take turns, call by call.
     """
@@ -38,14 +39,16 @@ class Job(Message, frozen=True, kw_only=True):
     entries: list[Entry]
     cases: list[Case]
     purpose: Purpose
-    method: TimingMethod | None
-    """None if nothing is timed."""
+    method: TimingMethod | None = None
+    """This is None if nothing is timed."""
+    cannot_replay: str | None = None
+    """Why this machine's GPU is timed by the clock."""
     seed: int
     timeout_s: float
     build_timeout_s: float
     overhead: Overhead | None = None
-    """As measured on this device a short while ago. Without it, the judge measures it."""
-    keeps_failed_call: bool = False
+    """It was measured on this device a short while ago. Without it, the judge measures it."""
+    dumps: bool = False
 
 
 class Audit(Message, frozen=True):
@@ -61,22 +64,12 @@ class Outline(Message, frozen=True):
     cases: list[Params]
 
 
-class Dump(Message, frozen=True):
-    """Comes with a file, and asks for that part of the failed call that the last job kept."""
-
-    part: DumpPart
-
-
-class Dumped(Message, frozen=True):
-    pass
-
-
 class Opened(Message, frozen=True):
     pass
 
 
 class Progress(Message, frozen=True):
-    """Also the judge's sign of life."""
+    """This is also the judge's sign of life."""
 
     stage: Stage
     done: int = 0
@@ -100,9 +93,9 @@ class Finished(Struct, frozen=True, tag=True, kw_only=True):
     culprit: int | None = None
     """The entry whose turn it was when the job failed."""
     results: list[EntryResult] = []
-    """One for each entry, unless the job never began."""
-    method: TimingMethod | None = None
+    """There is one for each entry, unless the job never began."""
     overhead: Overhead | None = None
+    dump_error: str | None = None
 
 
 class Stopped(Message, frozen=True):
@@ -134,5 +127,5 @@ class Outlined(Message, frozen=True):
     arguments: list[Arguments]
 
 
-Order = Open | Job | Dump | Audit | Outline
-Answer = Opened | Progress | Finished | Stopped | Dumped | Audited | Outlined
+Order = Open | Job | Audit | Outline
+Answer = Opened | Progress | Finished | Stopped | Audited | Outlined

@@ -4,16 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kernelcup.model.run import TimingMethod
-
 Limit = Literal["memory", "processes", "output"]
+MAX_PROCESSES = 256
+MAX_OUTPUT_BYTES = 64 << 20
 
 
 class Ready(Struct, frozen=True):
     versions: dict[str, str]
     missing_protections: tuple[str, ...]
-    timing_method: TimingMethod
-    """The one that runs here will most likely get."""
 
 
 class Spawn(Struct, frozen=True, kw_only=True):
@@ -26,7 +24,7 @@ class Spawn(Struct, frozen=True, kw_only=True):
     """A writable folder that outlives the process."""
     readable: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()
-    """Resolved: the fork server works in another folder than the runner."""
+    """These paths are resolved, since the fork server works in another folder than the runner."""
     variables: dict[str, str] = {}
 
 

@@ -56,10 +56,6 @@ def _on_timing(result: EntryResult, environment: Environment) -> Iterator[str]:
     counts = [len(case.samples_us) for case in result.benchmarks if case.stopped == "budget"]
     if counts and min(counts) < USUAL_SAMPLES:
         yield f"The generator, the reference or the entry is slow, so a case got {min(counts)} samples."
-    if environment.timing_method == "events":
-        yield "Events timed this run, and read about 2 µs more. The entry could have forged them."
-    if environment.timing_method == "cupti" and not result.profile:
-        yield "CUPTI timed this run in the entry's own process, where the entry could have forged it."
     if environment.other_processes:
         yield f"Other processes on the GPU: {environment.other_processes}. They may have slowed this run."
     if environment.throttling:

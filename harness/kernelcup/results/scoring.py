@@ -44,7 +44,7 @@ def make_run(request: Request, report: JobReport, index: int = 0) -> Run:
     has_floor = len(floors_us) == len(result.benchmarks)
     environment = replace(
         report.environment,
-        timing_method=finished.method,
+        timing_method=report.job.method if finished.results else None,
         hand_over_us=finished.overhead.usual_ns / 1000 if finished.overhead else None,
     )
     run = Run(

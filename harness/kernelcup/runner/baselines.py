@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterable
 
 import msgspec
@@ -11,6 +12,15 @@ from kernelcup.model.run import CaseResult, Environment
 from kernelcup.model.task import Params, Task
 from kernelcup.sandbox.folders import cache_folder
 
+# A replay can fail for a passing reason, such as a full card, so a time on the clock is soon taken again.
+CLOCK_TIME_LIFETIME_S = 600.0
+
+
+class BaselineTime(msgspec.Struct, frozen=True):
+    time_us: float
+    not_replayed: str | None
+    measured_at: float
+
 
 class BaselineTimes:
     def __init__(self, task: Task, environment: Environment) -> None:
@@ -19,18 +29,24 @@ class BaselineTimes:
         key = digest_of([task.version, task.baseline.digest, machine])
         self._path = cache_folder() / "baselines" / f"{key}.json"
         try:
-            self._times_us = msgspec.json.decode(self._path.read_bytes(), type=dict[str, float])
+            self._times = msgspec.json.decode(self._path.read_bytes(), type=dict[str, BaselineTime])
         except (OSError, msgspec.DecodeError):
-            self._times_us = {}
+            self._times = {}
 
-    def get(self, params: Params) -> float | None:
-        return self._times_us.get(digest_of(params))
+    def get(self, params: Params) -> BaselineTime | None:
+        known = self._times.get(digest_of(params))
+        is_stale = known and known.not_replayed and time.time() - known.measured_at > CLOCK_TIME_LIFETIME_S
+        return None if is_stale else known
 
     def add(self, results: Iterable[CaseResult]) -> None:
-        self._times_us |= {digest_of(case.params): case.time_us for case in results if case.time_us}
+        for case in results:
+            if case.time_us:
+                self._times[digest_of(case.params)] = BaselineTime(
+                    case.time_us, case.not_replayed, time.time()
+                )
         draft = self._path.with_suffix(f".{threading.get_native_id()}")
-        # They can be measured again.
+        # Times that cannot be written can be measured again.
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(msgspec.json.encode(self._times_us))
+            draft.write_bytes(msgspec.json.encode(self._times))
             draft.replace(self._path)

@@ -1,25 +1,36 @@
-"""Carries out one job at a time on a device, and reports what happened."""
+"""Carries out one job at a time on a device, in three stages: prepare, measure and finish.
+
+Only measuring holds the card. Before it no process has touched the GPU, and after it no worker is left.
+"""
 
 import contextlib
 import secrets
+import socket
 import time
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from msgspec.structs import replace
 
+from kernelcup.diagnosis.endings import lost_worker, minding_the_disk
 from kernelcup.model.entry import Entry
-from kernelcup.model.failure import Cause, Failure, Rejection
+from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.options import Choices, Limits
 from kernelcup.model.run import Environment, TimingMethod, Verdict
 from kernelcup.model.task import Case, Task
 from kernelcup.protocol import jobs
 from kernelcup.results.scoring import JobReport
-from kernelcup.runner.caller import Caller
+from kernelcup.runner import self_test
 from kernelcup.runner.devices import Conditions, driver_version, reserved
-from kernelcup.runner.judges import JudgeProcess, WarmJudges
-from kernelcup.runner.launcher import Launcher, Worker
-from kernelcup.runner.processes import Child
+from kernelcup.runner.judges import Caller, JudgeProcess, WarmJudges
+from kernelcup.runner.processes import (
+    LAST_WORDS_S,
+    Launcher,
+    Process,
+    WorkerProcess,
+    environment_for,
+    memory_limit_bytes,
+)
 
 # JSON readers that hold numbers as doubles keep this many.
 SEED_BITS = 53
@@ -27,8 +38,14 @@ SEED_BITS = 53
 CALIBRATION_LIFETIME_S = 600.0
 
 
+class Prepared(NamedTuple):
+    judge: JudgeProcess
+    workers: list[WorkerProcess]
+    replayers: list[Process]
+
+
 class Executor:
-    """For the thread of its device's queue alone."""
+    """Only the thread of its device's queue may use it."""
 
     def __init__(self, launcher: Launcher) -> None:
         self.device = launcher.device
@@ -40,17 +57,32 @@ class Executor:
     def close(self) -> None:
         self._judges.close()
 
+    def timing_method(self, caller: Caller) -> tuple[TimingMethod, str | None]:
+        """How this device times a case, and, for a GPU that cannot replay, why not."""
+
+        def replay_entry() -> jobs.Finished:
+            job = self._job(
+                self_test.TASK, [self_test.ENTRY], [self_test.CASE], "baseline", Choices(), Limits()
+            )
+            quiet = caller._replace(on_progress=lambda progress: None)
+            report = self._carry_out(
+                self_test.TASK, replace(job, method="replay"), Choices(), Limits(), quiet
+            )
+            self._judges.drop(self_test.TASK)
+            return report.finished
+
+        if not self.device.is_gpu:
+            return "clock", None
+        obstacle = self._self_test().obstacle(replay_entry)
+        return "clock" if obstacle else "replay", obstacle
+
     def consult(
-        self,
-        task: Task,
-        order: jobs.Audit | jobs.Outline | jobs.Dump,
-        limits: Limits,
-        caller: Caller,
-        files: Sequence[BinaryIO] = (),
+        self, task: Task, order: jobs.Audit | jobs.Outline, limits: Limits, caller: Caller
     ) -> jobs.Answer:
         """Asks about the task itself. Raises `Rejection` if its judge cannot answer."""
-        with self._judge_of(task, limits, caller) as judge:
-            return judge.ask(order, task.timeout_s("test"), caller, files)
+        self._require(task, limits)
+        with _blaming_the_machine(), self._holding_the_card(caller):
+            return self._judges.of(task).ask(order, task.timeout_s("test"), caller)
 
     def execute(
         self,
@@ -61,51 +93,125 @@ class Executor:
         choices: Choices,
         limits: Limits,
         caller: Caller,
+        dump_files: Sequence[BinaryIO] = (),
+        is_timed: bool = True,
     ) -> JobReport:
-        job = jobs.Job(
+        job = replace(self._job(task, entries, cases, purpose, choices, limits), dumps=bool(dump_files))
+        try:
+            self._require(task, limits)
+            if is_timed and any(case.kind == "benchmark" for case in cases):
+                method, obstacle = self.timing_method(caller)
+                job = replace(job, method=method, cannot_replay=obstacle)
+        except Rejection as rejection:
+            return self._unjudged(job, rejection)
+        report = self._carry_out(task, job, choices, limits, caller, dump_files)
+        failure = report.finished.failure
+        if job.method == "replay" and failure and failure.cause is Cause.MACHINE_FAILED:
+            self._self_test().forget()
+        return report
+
+    def _job(
+        self,
+        task: Task,
+        entries: Sequence[Entry],
+        cases: list[Case],
+        purpose: jobs.Purpose,
+        choices: Choices,
+        limits: Limits,
+    ) -> jobs.Job:
+        return jobs.Job(
             entries=list(entries),
             cases=cases,
             purpose=purpose,
-            method=None,
-            seed=draw_seed() if choices.seed is None else choices.seed,
+            seed=secrets.randbits(SEED_BITS) if choices.seed is None else choices.seed,
             timeout_s=limits.timeout_s or task.timeout_s(choices.mode),
             build_timeout_s=limits.build_timeout_s,
-            overhead=self._overhead if time.monotonic() < self._overhead_expires else None,
-            keeps_failed_call=limits.dump_folder is not None,
         )
-        started, environment = time.monotonic(), Environment(device=self.device.name)
-        outputs = [""] * len(entries)
+
+    def _carry_out(
+        self,
+        task: Task,
+        job: jobs.Job,
+        choices: Choices,
+        limits: Limits,
+        caller: Caller,
+        dump_files: Sequence[BinaryIO] = (),
+    ) -> JobReport:
+        if time.monotonic() < self._overhead_expires:
+            job = replace(job, overhead=self._overhead)
         try:
-            environment = self._describe_machine()
-            if any(case.kind == "benchmark" for case in cases):
-                job = replace(job, method=self._method(purpose))
-            with self._judge_of(task, limits, caller) as judge, contextlib.ExitStack() as stack:
-                started = time.monotonic()
-                workers = [
-                    stack.enter_context(self._launcher.worker(entry, choices.variables, limits))
-                    for entry in entries
-                ]
-                children = [worker.process for worker in workers]
-                if job.method == "replay":
-                    children += [stack.enter_context(self._launcher.replayer(limits)) for _ in entries]
-                conditions = Conditions(self.device, own_processes=len(self._judges) + len(children))
-                finished = _ask(judge, job, task.timeout_s(choices.mode), children, conditions, caller)
-                finished = _settle(finished, workers)
-                outputs = [worker.process.end().output for worker in workers]
-                environment = replace(environment, **conditions.summary())
+            with _blaming_the_machine(), contextlib.ExitStack() as stack:
+                prepared = self._prepare(task, job, choices, limits, stack)
+                patience_s = max(job.timeout_s, task.timeout_s(choices.mode))
+                report = self._measure(prepared, job, patience_s, caller, dump_files)
+                return self._finish(prepared, report, limits)
         except Rejection as rejection:
-            finished = jobs.Finished(failure=rejection.failure)
-        if finished.overhead and not job.overhead:
-            self._overhead = finished.overhead
-            self._overhead_expires = time.monotonic() + CALIBRATION_LIFETIME_S
+            return self._unjudged(job, rejection)
+
+    def _prepare(
+        self, task: Task, job: jobs.Job, choices: Choices, limits: Limits, stack: contextlib.ExitStack
+    ) -> Prepared:
+        start, replayed = stack.enter_context, job.entries if job.method == "replay" else []
+        return Prepared(
+            judge=self._judges.of(task),
+            workers=[start(self._launcher.worker(entry, choices.variables, limits)) for entry in job.entries],
+            replayers=[start(self._launcher.replayer(limits)) for _ in replayed],
+        )
+
+    def _measure(
+        self,
+        prepared: Prepared,
+        job: jobs.Job,
+        patience_s: float,
+        caller: Caller,
+        dump_files: Sequence[BinaryIO],
+    ) -> JobReport:
+        def on_progress(progress: jobs.Progress) -> None:
+            if progress.stage == "timing":
+                conditions.look()
+            caller.on_progress(replace(progress, stage="baseline") if job.purpose == "baseline" else progress)
+
+        children = [*(worker.process for worker in prepared.workers), *prepared.replayers]
+        conditions = Conditions(self.device, own_processes=len(self._judges) + len(children))
+        environment = self._environment()
+        with self._holding_the_card(caller), contextlib.ExitStack() as ending:
+            for child in children:
+                ending.callback(child.end)
+            started = time.monotonic()
+            handles: list[socket.socket | BinaryIO] = [*(child.connection for child in children), *dump_files]
+            finished = prepared.judge.ask(job, patience_s, caller._replace(on_progress=on_progress), handles)
+            assert isinstance(finished, jobs.Finished)
+            if finished.failure and finished.failure.cause is Cause.CRASH:
+                children[finished.culprit or 0].end(LAST_WORDS_S)
+        outputs = [worker.process.end().output for worker in prepared.workers]
+        environment = replace(environment, **conditions.summary())
         return JobReport(job, finished, outputs, environment, self.device.is_gpu, time.monotonic() - started)
 
-    def _method(self, purpose: jobs.Purpose) -> TimingMethod:
-        method = self._launcher.machine.timing_method
-        # A profile needs the trace of the kernels, and ranks nothing.
-        return "cupti" if method == "replay" and purpose == "profile" else method
+    def _finish(self, prepared: Prepared, report: JobReport, limits: Limits) -> JobReport:
+        """Adds what only the runner knows: how a worker ended, and the state of its folder."""
+        finished, failure = report.finished, report.finished.failure
+        if finished.overhead and not report.job.overhead:
+            self._overhead = finished.overhead
+            self._overhead_expires = time.monotonic() + CALIBRATION_LIFETIME_S
+        was_cut_short = failure and (failure.cause is Cause.CRASH or failure.verdict is Verdict.TIMEOUT)
+        if failure:
+            culprit = prepared.workers[finished.culprit or 0]
+            if failure.cause is Cause.CRASH:
+                failure = lost_worker(culprit.process.end(), failure.case, memory_limit_bytes(limits))
+            failure = minding_the_disk(failure, culprit.folder.damage())
+        if not was_cut_short and not (failure and failure.verdict is Verdict.JUDGE_ERROR):
+            for worker in prepared.workers:
+                worker.folder.keep()
+        return report._replace(finished=replace(finished, failure=failure))
 
-    def _describe_machine(self) -> Environment:
+    def _unjudged(self, job: jobs.Job, rejection: Rejection) -> JobReport:
+        environment = Environment(device=self.device.name)
+        with contextlib.suppress(Rejection):
+            environment = self._environment()
+        finished = jobs.Finished(failure=rejection.failure)
+        return JobReport(job, finished, [""] * len(job.entries), environment, self.device.is_gpu, 0.0)
+
+    def _environment(self) -> Environment:
         machine = self._launcher.machine
         driver = {"driver": str(driver_version())} if self.device.is_gpu else {}
         return Environment(
@@ -114,64 +220,27 @@ class Executor:
             missing_protections=machine.missing_protections,
         )
 
-    @contextlib.contextmanager
-    def _judge_of(self, task: Task, limits: Limits, caller: Caller) -> Iterator[JudgeProcess]:
-        """The one way to a task's code, with the device reserved."""
+    def _self_test(self) -> self_test.SelfTest:
+        return self_test.SelfTest([self._environment().versions, environment_for(self.device)])
+
+    def _require(self, task: Task, limits: Limits) -> None:
         if task.unsupported:
             raise Rejection(Cause.UNSUPPORTED_TASK, task.unsupported)
         self._launcher.require(limits)
-        try:
-            with reserved(self.device, lambda: caller.tell(jobs.Progress("waiting"))):
-                try:
-                    yield self._judges.of(task)
-                finally:
-                    # One that was left halfway may still be using the GPU.
-                    self._judges.drop_unusable()
-        except OSError as error:
-            raise Rejection(Cause.MACHINE_FAILED, f"The run could not be set up: {error}") from None
+
+    @contextlib.contextmanager
+    def _holding_the_card(self, caller: Caller) -> Iterator[None]:
+        with reserved(self.device, lambda: caller.tell(jobs.Progress("waiting"))):
+            try:
+                yield
+            finally:
+                # A judge that was left halfway may still be using the GPU.
+                self._judges.drop()
 
 
-def draw_seed() -> int:
-    return secrets.randbits(SEED_BITS)
-
-
-def _ask(
-    judge: JudgeProcess,
-    job: jobs.Job,
-    task_timeout_s: float,
-    children: list[Child],
-    conditions: Conditions,
-    caller: Caller,
-) -> jobs.Finished:
-    def on_progress(progress: jobs.Progress) -> None:
-        if progress.stage == "timing":
-            conditions.look()
-        caller.on_progress(replace(progress, stage="baseline") if job.purpose == "baseline" else progress)
-
-    connections = [child.connection for child in children]
-    patience_s = max(job.timeout_s, task_timeout_s)
-    finished = judge.ask(job, patience_s, caller._replace(on_progress=on_progress), connections)
-    assert isinstance(finished, jobs.Finished)
-    return finished
-
-
-def _settle(finished: jobs.Finished, workers: list[Worker]) -> jobs.Finished:
-    """Ends the workers, and adds what only the runner knows: how one ended, and the state of its folder."""
-    failure, culprit = finished.failure, workers[finished.culprit or 0]
-    was_cut_short = failure and (failure.cause is Cause.CRASH or failure.verdict is Verdict.TIMEOUT)
-    if failure and failure.cause is Cause.CRASH:
-        failure = replace(culprit.process.explain_end(), case=failure.case)
-        if failure.cause is Cause.CRASH and failure.case is None:
-            failure = replace(failure, cause=Cause.IMPORT_FAILED)
-    may_be_the_disk = failure and failure.verdict in (
-        Verdict.COMPILE_ERROR,
-        Verdict.RUNTIME_ERROR,
-        Verdict.JUDGE_ERROR,
-    )
-    if may_be_the_disk and (damage := culprit.folder.damage()):
-        failure = Failure(Cause.MACHINE_FAILED, f"{damage}, so the entry was not judged.\n{failure}")
-    for worker in workers:
-        worker.process.end()
-        if not was_cut_short and not (failure and failure.verdict is Verdict.JUDGE_ERROR):
-            worker.folder.keep()
-    return replace(finished, failure=failure)
+@contextlib.contextmanager
+def _blaming_the_machine() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Rejection(Cause.MACHINE_FAILED, f"The run could not be set up: {error}") from None

@@ -3,22 +3,40 @@
 import contextlib
 import socket
 import time
-from collections.abc import Sequence
-from typing import BinaryIO
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from typing import BinaryIO, NamedTuple
 
+from kernelcup.diagnosis.endings import lost_judge
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.run import Verdict
 from kernelcup.model.task import Task
 from kernelcup.protocol import jobs
 from kernelcup.protocol.channel import Channel, ChannelClosed
-from kernelcup.runner.caller import Caller
-from kernelcup.runner.launcher import Launcher
-from kernelcup.runner.processes import LAST_WORDS_S, Child, describe_end
+from kernelcup.runner.processes import LAST_WORDS_S, Child, Launcher
 
 OPENING_S = 120.0
 CHECK_S = 0.2
 # On a GPU each holds a context, of over half a gigabyte.
 WARM_JUDGES = 4
+
+OnProgress = Callable[[jobs.Progress], None]
+
+
+class Caller(NamedTuple):
+    """The line back to whoever waits for a job."""
+
+    on_progress: OnProgress
+    has_left: Callable[[], bool]
+
+    def tell(self, progress: jobs.Progress) -> None:
+        self.check()
+        self.on_progress(progress)
+
+    def check(self) -> None:
+        """Whatever takes long calls this now and then, and so ends soon after it is no longer wanted."""
+        if self.has_left():
+            raise CancelledError
 
 
 class JudgeProcess:
@@ -64,12 +82,7 @@ class JudgeProcess:
             while isinstance(answer := self._receive(patience_s, caller), jobs.Progress):
                 caller.tell(answer)
         except ChannelClosed:
-            ended = self._child.end(LAST_WORDS_S)
-            if ended.exceeded == "memory":
-                message = "The task needs more of the host's memory than is free. The entry is not at fault."
-                raise Rejection(Cause.CASE_TOO_LARGE, message) from None
-            message = f"The judge {describe_end(ended)}.\n{ended.output}".rstrip()
-            raise Rejection(Cause.JUDGE_FAILED, message) from None
+            raise lost_judge(self._child.end(LAST_WORDS_S)) from None
         if isinstance(answer, jobs.Stopped):
             raise Rejection(answer.cause, answer.message)
         return answer
@@ -86,14 +99,14 @@ class JudgeProcess:
 class WarmJudges:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
+        # The most recently used one comes last.
         self._judges: list[JudgeProcess] = []
-        """The most recently used one last."""
 
     def __len__(self) -> int:
         return len(self._judges)
 
     def of(self, task: Task) -> JudgeProcess:
-        self.drop_unusable()
+        self.drop()
         if judge := next((judge for judge in self._judges if judge.task == task), None):
             self._judges.remove(judge)
         else:
@@ -103,8 +116,9 @@ class WarmJudges:
         self._judges.append(judge)
         return judge
 
-    def drop_unusable(self) -> None:
-        for judge in [judge for judge in self._judges if not judge.is_usable]:
+    def drop(self, task: Task | None = None) -> None:
+        """Ends that task's judge, and any that is no longer usable."""
+        for judge in [judge for judge in self._judges if not judge.is_usable or judge.task == task]:
             self._judges.remove(judge)
             judge.close()
 

@@ -1,9 +1,11 @@
 """The jobs that make up a run, a comparison and a task's check."""
 
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Rejection
 from kernelcup.model.options import Choices, Limits, Request
 from kernelcup.model.run import Mode, Run
@@ -12,11 +14,11 @@ from kernelcup.protocol import jobs
 from kernelcup.results.scoring import make_run, with_baseline
 from kernelcup.results.soundness import Soundness
 from kernelcup.runner.baselines import BaselineTimes
-from kernelcup.runner.caller import Caller
-from kernelcup.runner.dumps import dump_failed_call
+from kernelcup.runner.dumps import Dump
 from kernelcup.runner.executor import Executor
+from kernelcup.runner.judges import Caller
 
-# So that a task gets the same answer every time.
+# The seed is fixed, so that a task gets the same answer every time.
 AUDIT_SEED = 0
 
 
@@ -25,13 +27,11 @@ def judge_one(request: Request, executor: Executor, caller: Caller) -> Run:
     purpose: jobs.Purpose = "score" if choices.seed is None else "repeat"
     is_profile = choices.mode is Mode.PROFILE
     run = _judge_alone(request, "profile" if is_profile else purpose, executor, caller)
-    if (folder := request.limits.dump_folder) and run.verdict.is_judgement and run.cause:
-        return replace(run, notes=(*run.notes, dump_failed_call(request, Path(folder), executor, caller)))
     return _beside_baseline(run, request, executor, caller) if run.score_us and not is_profile else run
 
 
 def judge_in_turns(requests: list[Request], executor: Executor, caller: Caller) -> list[Run]:
-    """Call by call, so that all meet the same conditions. They differ in their submissions alone."""
+    """The entries take turns, call by call, so that all meet the same conditions."""
     task, _, choices, limits = requests[0]
     entries = [request.submission.entry for request in requests]
     cases = choices.cases(task, executor.device.is_gpu)
@@ -47,14 +47,17 @@ def judge_in_turns(requests: list[Request], executor: Executor, caller: Caller) 
 
 def check_task(task: Task, limits: Limits, executor: Executor, caller: Caller) -> Soundness:
     tests, benchmarks = task.cases(executor.device.is_gpu)
-    distinct = _distinct(tests + benchmarks)
+    if not (distinct := _distinct(tests + benchmarks)):
+        raise InputError(
+            f"The task has no cases for {executor.device.name}, so there is nothing to check here."
+        )
     try:
         answer = executor.consult(task, jobs.Audit(distinct, AUDIT_SEED), limits, caller)
     except Rejection as rejection:
         return Soundness(task.name, executor.device.name, failure=rejection.failure)
     assert isinstance(answer, jobs.Audited)
     soundness = Soundness(task.name, executor.device.name, answer.findings)
-    # As tests, since nothing needs timing.
+    # All cases run as tests, since nothing needs timing.
     cases = [Case("test", number, params) for number, params in enumerate(distinct, 1)]
     choices = Choices(mode=Mode.TEST, seed=AUDIT_SEED)
     for role, entry in (("baseline", task.baseline), ("starter", task.starter)):
@@ -79,9 +82,19 @@ def outline(request: Request, executor: Executor, caller: Caller) -> jobs.Outlin
 def _judge_alone(request: Request, purpose: jobs.Purpose, executor: Executor, caller: Caller) -> Run:
     task, submission, choices, limits = request
     cases = choices.cases(task, executor.device.is_gpu)
-    return make_run(
-        request, executor.execute(task, [submission.entry], cases, purpose, choices, limits, caller)
-    )
+    execute = partial(executor.execute, task, [submission.entry], cases, purpose, choices, limits, caller)
+    if limits.dump_folder is None:
+        return make_run(request, execute())
+    with Dump(Path(limits.dump_folder)) as dump:
+        run = make_run(request, report := execute(dump.files))
+        if not (run.cause and run.verdict.is_judgement):
+            return run
+        error = report.finished.dump_error
+        return _noting(run, f"The failing call could not be dumped. {error}" if error else dump.keep())
+
+
+def _noting(run: Run, note: str) -> Run:
+    return replace(run, notes=(*run.notes, note))
 
 
 def _beside_baseline(run: Run, request: Request, executor: Executor, caller: Caller) -> Run:
@@ -97,11 +110,19 @@ def _beside_baseline(run: Run, request: Request, executor: Executor, caller: Cal
         plain = Choices(mode=choices.mode), Limits(require_sandbox=limits.require_sandbox)
         finished = executor.execute(task, [task.baseline], missing, "baseline", *plain, caller).finished
         if failure := finished.failure:
-            note = f"The baseline could not be timed ({failure.verdict}). {failure}"
-            return replace(run, notes=(*run.notes, note))
+            return _noting(run, f"The baseline could not be timed ({failure.verdict}). {failure}")
         known.add(finished.results[0].benchmarks)
-    times_us = [time_us for case in run.benchmarks if (time_us := known.get(case.params))]
-    return with_baseline(run, times_us, task.ranking_by) if len(times_us) == len(run.benchmarks) else run
+    timed = [known.get(case.params) for case in run.benchmarks]
+    for number, (case, baseline) in enumerate(zip(run.benchmarks, timed, strict=True), 1):
+        if baseline is None:
+            return run
+        if baseline.not_replayed and case.proof == "replay":
+            run = _noting(
+                run,
+                f"The speedup on benchmark {number} is too high: the judge's clock timed the baseline's "
+                f"whole call, and only the entry was replayed. {baseline.not_replayed}",
+            )
+    return with_baseline(run, [baseline.time_us for baseline in timed if baseline], task.ranking_by)
 
 
 def _distinct(cases: list[Params]) -> list[Params]:

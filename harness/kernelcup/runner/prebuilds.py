@@ -6,8 +6,8 @@ from kernelcup.model.failure import Rejection
 from kernelcup.model.options import Request
 from kernelcup.protocol import calls, jobs
 from kernelcup.protocol.worker_client import WorkerClient
-from kernelcup.runner.caller import Caller
-from kernelcup.runner.launcher import Launcher
+from kernelcup.runner.judges import Caller
+from kernelcup.runner.processes import Launcher
 
 # Apart from building. A prebuild computes nothing, so one that takes longer is stuck.
 PREBUILD_S = 10.0

@@ -1,42 +1,37 @@
-"""The runner's handles on the fork server and on what it forks."""
+"""Starts a device's confined processes, by way of its fork server, and holds on to them."""
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
 import sysconfig
 import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
+import psutil
+
+from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
-from kernelcup.model.failure import Cause, Failure
+from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.options import Limits
+from kernelcup.model.task import Task
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.processes import Ended, Ready, Spawn
+from kernelcup.runner.builds import BuildFolder
 from kernelcup.runner.devices import Device
-from kernelcup.sandbox.guard import MAX_OUTPUT_BYTES, MAX_PROCESSES
+from kernelcup.sandbox.folders import cache_folder
 from kernelcup.sandbox.view import PATH_VARIABLES
+from kernelcup.sandbox.weakness import cause_of_weakness
 
-SETTINGS = {
-    "KERNELCUP_SANDBOX": ("namespaces", "landlock", "none"),
-    "KERNELCUP_TIMER": ("replay", "cupti", "events"),
-}
+SANDBOXES = ("namespaces", "landlock", "none")
 # Nothing else of the caller's environment reaches a task or an entry.
 PASSED_VARIABLES = (
     *PATH_VARIABLES,
-    *(
-        "CC",
-        "CXX",
-        "MAX_JOBS",
-        "HOME",
-        "TMPDIR",
-        "PYTHONPATH",
-        "PYTHONHOME",
-        "PYTHONUSERBASE",
-        "TRITON_PTXAS_PATH",
-    ),
-    *SETTINGS,
+    *("CC", "CXX", "MAX_JOBS", "TRITON_PTXAS_PATH"),
+    *("HOME", "TMPDIR", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "KERNELCUP_SANDBOX"),
 )
 FIXED_VARIABLES = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "KINETO_LOG_LEVEL": "6", "USER": "kernelcup"}
 SERVER_PROGRAM = """
@@ -58,11 +53,17 @@ class ServerLost(Exception):
     pass
 
 
+class Process(Protocol):
+    connection: socket.socket
+
+    def end(self, grace_s: float = 0.0) -> Ended: ...
+
+
 class Child:
     """A judge or a worker. It ends, with all that it started, when this handle or this process does."""
 
-    def __init__(self, connection: socket.socket, lifeline: socket.socket, spawn: Spawn) -> None:
-        self.connection, self._lifeline, self._spawn = connection, lifeline, spawn
+    def __init__(self, connection: socket.socket, lifeline: socket.socket) -> None:
+        self.connection, self._lifeline = connection, lifeline
         self._ended: Ended | None = None
 
     def end(self, grace_s: float = 0.0) -> Ended:
@@ -78,21 +79,6 @@ class Child:
                     self._ended = channel.receive(ENDING_S)
         return self._ended
 
-    def explain_end(self) -> Failure:
-        """For a worker that went away without a word."""
-        ended = self.end(LAST_WORDS_S)
-        limit_gb = self._spawn.memory_limit_bytes / 1e9
-        cause, event = {
-            "memory": (
-                Cause.HOST_MEMORY,
-                f"used over {limit_gb:.3g} GB of the host's memory (see --memory-limit)",
-            ),
-            "processes": (Cause.TOO_MANY_PROCESSES, f"ran over {MAX_PROCESSES} processes at once"),
-            "output": (Cause.TOO_MUCH_OUTPUT, f"printed over {MAX_OUTPUT_BYTES >> 20} MiB"),
-            None: (Cause.CRASH, describe_end(ended)),
-        }[ended.exceeded]
-        return Failure(cause, f"The entry's process {event}.")
-
 
 class ForkServer:
     def __init__(self, device: Device) -> None:
@@ -107,7 +93,7 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                # Out of Ctrl-C's reach, so that its children are ended in order.
+                # Ctrl-C must not reach it, so that its children are ended in order.
                 start_new_session=True,
             )
         self._channel: Channel[Ready] = Channel(ours, Ready)
@@ -125,7 +111,7 @@ class ForkServer:
     def spawn(self, request: Spawn) -> Child:
         connection, their_connection = socket.socketpair()
         lifeline, their_lifeline = socket.socketpair()
-        child = Child(connection, lifeline, request)
+        child = Child(connection, lifeline)
         with their_connection, their_lifeline, contextlib.suppress(ChannelClosed):
             self._channel.send(request, [their_connection.fileno(), their_lifeline.fileno()])
             return child
@@ -140,21 +126,104 @@ class ForkServer:
             self._channel.close()
 
 
-def describe_end(ended: Ended) -> str:
-    if ended.returncode is None:
-        return "closed its connection"
-    if ended.returncode >= 0:
-        return f"exited with status {ended.returncode}"
-    number = -ended.returncode
-    name = signal.Signals(number).name if number in tuple(signal.Signals) else f"signal {number}"
-    return f"was killed by {name} ({signal.strsignal(number)})"
+class WorkerProcess(NamedTuple):
+    process: Process
+    folder: BuildFolder
+
+
+class Launcher:
+    """Starts one device's confined processes, for any thread."""
+
+    def __init__(self, device: Device, secret_files: Sequence[Path]) -> None:
+        self.device = device
+        self._hidden = tuple(str(path.resolve()) for path in [*secret_files, cache_folder()])
+        self._server = ForkServer(device)
+        self._replacing = threading.Lock()
+        self._is_closed = False
+
+    def close(self) -> None:
+        with self._replacing:
+            self._is_closed = True
+            self._server.close()
+
+    @property
+    def machine(self) -> Ready:
+        with self._serving() as server:
+            return server.ready()
+
+    def require(self, limits: Limits) -> None:
+        """This comes before any code of a task or an entry runs."""
+        if self.device.obstacle:
+            raise Rejection(Cause.MISSING_HARDWARE, f"{self.device.name} {self.device.obstacle}.")
+        if limits.require_sandbox and (missing := self.machine.missing_protections):
+            message = f"This machine cannot confine an entry's {', '.join(missing)}, as was required"
+            raise Rejection(Cause.NO_SANDBOX, f"{message}: {cause_of_weakness()}.")
+
+    def judge(self, task: Task) -> Child:
+        available_bytes = psutil.virtual_memory().available
+        spawn = Spawn(
+            role="judge", memory_limit_bytes=available_bytes, readable=task.data_folders, hidden=self._hidden
+        )
+        return self._spawn(spawn)
+
+    @contextlib.contextmanager
+    def worker(
+        self, entry: Entry, variables: dict[str, str], limits: Limits, sees_gpu: bool = True
+    ) -> Iterator[WorkerProcess]:
+        setting = [self.machine.versions, self.device.capability, variables, limits.build_scope]
+        with BuildFolder(entry, setting) as folder:
+            spawn = Spawn(
+                role="worker",
+                memory_limit_bytes=memory_limit_bytes(limits),
+                home=str(folder.path),
+                hidden=self._hidden,
+                sees_gpu=sees_gpu,
+                variables=variables | ({} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+            )
+            process = self._spawn(spawn)
+            try:
+                yield WorkerProcess(process, folder)
+            finally:
+                process.end()
+
+    @contextlib.contextmanager
+    def replayer(self, limits: Limits) -> Iterator[Child]:
+        process = self._spawn(
+            Spawn(role="replayer", memory_limit_bytes=memory_limit_bytes(limits), hidden=self._hidden)
+        )
+        try:
+            yield process
+        finally:
+            process.end()
+
+    def _spawn(self, spawn: Spawn) -> Child:
+        with self._serving() as server:
+            return server.spawn(spawn)
+
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[ForkServer]:
+        """A lost fork server fails what needed it, and the next request gets a new one."""
+        server = self._server
+        try:
+            yield server
+        except ServerLost:
+            with self._replacing:
+                if self._server is server and not self._is_closed:
+                    server.close()
+                    self._server = ForkServer(self.device)
+            raise Rejection(Cause.JUDGE_FAILED, "The fork server has ended.") from None
+
+
+def memory_limit_bytes(limits: Limits) -> int:
+    if limits.memory_limit_gb is None:
+        return psutil.virtual_memory().total // 2
+    return int(limits.memory_limit_gb * 1e9)
 
 
 def environment_for(device: Device) -> dict[str, str]:
     environment = {name: os.environ[name] for name in PASSED_VARIABLES if name in os.environ}
-    for name, choices in SETTINGS.items():
-        if (given := environment.get(name)) and given not in choices:
-            raise InputError(f"{name} is {given!r}, and must be one of: {', '.join(choices)}.")
+    if (given := environment.get("KERNELCUP_SANDBOX")) and given not in SANDBOXES:
+        raise InputError(f"KERNELCUP_SANDBOX is {given!r}, and must be one of: {', '.join(SANDBOXES)}.")
     # ninja lies beside this Python's scripts, even where its environment was never activated.
     environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     # The fork server works in another folder.
@@ -163,7 +232,7 @@ def environment_for(device: Device) -> dict[str, str]:
         environment[name] = os.pathsep.join(str(Path(folder).absolute()) for folder in folders)
     environment |= FIXED_VARIABLES | {"CUDA_VISIBLE_DEVICES": device.uuid or ""}
     if device.capability:
-        # Named, so that a prebuild without the GPU builds the same thing.
+        # The architecture is named, so that a prebuild without the GPU builds the same thing.
         architecture = "{}.{}".format(*device.capability) + "a" * (
             device.capability >= FIRST_SPECIFIC_CAPABILITY
         )

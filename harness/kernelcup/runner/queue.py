@@ -12,12 +12,12 @@ from kernelcup.model.entry import digest_of
 from kernelcup.model.options import Request
 from kernelcup.model.task import ADAPTER_MODULE
 from kernelcup.protocol import jobs
-from kernelcup.runner.caller import Caller, OnProgress
 from kernelcup.runner.devices import Device
 from kernelcup.runner.executor import Executor
+from kernelcup.runner.judges import Caller, OnProgress
 from kernelcup.runner.judging import outline
-from kernelcup.runner.launcher import Launcher
 from kernelcup.runner.prebuilds import prebuild
+from kernelcup.runner.processes import Launcher
 
 Result = TypeVar("Result")
 Work = Callable[[Executor, Caller], Result]

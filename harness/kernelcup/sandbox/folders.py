@@ -5,6 +5,14 @@ import os
 import shutil
 from pathlib import Path
 
+CACHE_VARIABLES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "CUDA_CACHE_PATH": "cuda",
+    "XDG_CACHE_HOME": "other",
+}
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("KERNELCUP_CACHE"):

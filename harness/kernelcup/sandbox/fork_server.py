@@ -14,9 +14,7 @@ import torch
 import triton
 from triton.runtime.cache import triton_key
 
-from kernelcup.cuda.record.callbacks import Unavailable, load_cupti
 from kernelcup.model import VERSION
-from kernelcup.model.run import TimingMethod
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.processes import Ready, Spawn
 from kernelcup.sandbox.launch import Launch, fork
@@ -33,7 +31,7 @@ def serve(descriptor: int) -> None:
     # Nobody waits for the cleaners.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ChannelClosed):
-        channel.send(Ready(_versions(), sandbox.missing_protections, _timing_method()))
+        channel.send(Ready(_versions(), sandbox.missing_protections))
         while True:
             _launch(channel, channel.receive(), sandbox)
 
@@ -62,18 +60,6 @@ def _prepare() -> None:
             succeeds_in_child(lambda: ctypes.CDLL("libcuda.so.1").cuInit(0))
     # A collection in a child would copy every page that holds one of these objects.
     gc.freeze()
-
-
-def _timing_method() -> TimingMethod:
-    if not os.environ["CUDA_VISIBLE_DEVICES"]:
-        return "clock"
-    if (chosen := os.environ.get("KERNELCUP_TIMER")) in ("cupti", "events"):
-        return "cupti" if chosen == "cupti" else "events"
-    try:
-        load_cupti()
-    except Unavailable:
-        return "events"
-    return "replay"
 
 
 def _versions() -> dict[str, str]:

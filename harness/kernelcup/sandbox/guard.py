@@ -9,10 +9,8 @@ import time
 
 import psutil
 
-from kernelcup.protocol.processes import Ended, Limit
+from kernelcup.protocol.processes import MAX_OUTPUT_BYTES, MAX_PROCESSES, Ended, Limit
 
-MAX_PROCESSES = 256
-MAX_OUTPUT_BYTES = 64 << 20
 KEPT_OUTPUT_BYTES = 4000
 POLL_S = 0.05
 

@@ -18,7 +18,7 @@ from kernelcup.judge import main as judge
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.processes import Ended, Spawn
 from kernelcup.sandbox import landlock, linux, namespaces
-from kernelcup.sandbox.folders import remove_tree
+from kernelcup.sandbox.folders import CACHE_VARIABLES, remove_tree
 from kernelcup.sandbox.guard import Guard
 from kernelcup.sandbox.strength import Sandbox
 from kernelcup.sandbox.view import View, plan_view
@@ -26,13 +26,6 @@ from kernelcup.worker import main as worker
 
 MAX_FILE_BYTES = 16 << 30
 MAX_THREADS = 4096
-CACHE_VARIABLES = {
-    "TRITON_CACHE_DIR": "triton",
-    "TORCH_EXTENSIONS_DIR": "extensions",
-    "TORCHINDUCTOR_CACHE_DIR": "inductor",
-    "CUDA_CACHE_PATH": "cuda",
-    "XDG_CACHE_HOME": "other",
-}
 
 
 def fork(body: Callable[[], None]) -> int:

@@ -10,8 +10,8 @@ from kernelcup.model.failure import Cause, Failure, Rejection
 from kernelcup.model.options import Request
 from kernelcup.model.run import Run
 from kernelcup.results.scoring import unjudged_run
-from kernelcup.runner.caller import Caller
 from kernelcup.runner.executor import Executor
+from kernelcup.runner.judges import Caller
 from kernelcup.runner.judging import judge_one
 from kernelcup.runner.queue import DeviceQueue
 
@@ -21,6 +21,7 @@ class Timer(NamedTuple):
 
     device: str
     method: str
+    on_gpu: bool
 
 
 class Pool(Protocol):
@@ -48,12 +49,17 @@ class LocalPool:
     @property
     def timers(self) -> set[Timer]:
         try:
-            return {Timer(q.launcher.device.name, q.launcher.machine.timing_method) for q in self._queues}
+            asked = [queue.add(_timer, lambda progress: None) for queue in self._queues]
+            return {timer.result() for timer in asked}
         except Rejection as rejection:
             raise InputError(f"This machine cannot judge. {rejection} Try `doctor`.") from None
 
     def submit(self, request: Request) -> Future[Run]:
         return min(self._queues, key=len).add(partial(_judge, request), lambda progress: None, request)
+
+
+def _timer(executor: Executor, caller: Caller) -> Timer:
+    return Timer(executor.device.name, executor.timing_method(caller)[0], executor.device.is_gpu)
 
 
 def _judge(request: Request, executor: Executor, caller: Caller) -> Run:

@@ -1,1 +1,1 @@
-"""Runs an entry in the foreground, unconfined, for a debugger or a profiler. Nothing here makes a run."""
+"""Judges an entry whose worker runs unconfined on the user's terminal, for a debugger or a profiler."""

@@ -1,35 +1,44 @@
-"""Starts the workbench's processes on the user's terminal, and waits for what they find."""
+"""Runs the usual judge against a worker that is started on the user's terminal."""
 
 import contextlib
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from kernelcup.diagnosis.endings import describe_end
 from kernelcup.model.entry import Entry
-from kernelcup.model.failure import Cause, Failure
-from kernelcup.model.options import Choices
+from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.options import Choices, Limits
 from kernelcup.model.run import Mode
 from kernelcup.model.task import Case, Task
+from kernelcup.protocol.jobs import Finished, Purpose
 from kernelcup.protocol.processes import Ended
 from kernelcup.runner.builds import BuildFolder
-from kernelcup.runner.devices import Device, reserved
-from kernelcup.runner.executor import draw_seed
-from kernelcup.runner.processes import describe_end, environment_for
-from kernelcup.workbench.orders import Finding, Order, leave, take
+from kernelcup.runner.devices import Device
+from kernelcup.runner.executor import Executor
+from kernelcup.runner.judges import Caller, OnProgress
+from kernelcup.runner.processes import Launcher, WorkerProcess, environment_for
+from kernelcup.sandbox.folders import CACHE_VARIABLES
 from kernelcup.workbench.tools import Wrapper
 
-# On one line, as debuggers print it.
+# It is one line, since debuggers print it.
 PROGRAM = (
-    "import sys; sys.path[:0] = set(sys.argv[1:2]) - set(sys.path); from {} import main; main(sys.argv[2])"
+    "import sys; sys.path[:0] = set(sys.argv[1:2]) - set(sys.path); "
+    "from kernelcup.workbench.worker import main; main(*sys.argv[2:])"
 )
 # A kernel's fault is then raised at the line that launched it.
 DEBUG_VARIABLES = {"CUDA_LAUNCH_BLOCKING": "1"}
+# A person may sit at a breakpoint for as long as they like.
+A_YEAR_S = 365 * 86400.0
 
 
 def run_in_foreground(
@@ -38,58 +47,86 @@ def run_in_foreground(
     choices: Choices,
     wrapper: Wrapper | None,
     device: Device,
-    on_wait: Callable[[], None],
-) -> Finding:
-    """Without a wrapper, under Python's debugger."""
-    variables = (wrapper.variables if wrapper else DEBUG_VARIABLES) | choices.variables
-    cases = _cases(task, choices, wrapper, device.is_gpu)
-    seed = draw_seed() if choices.seed is None else choices.seed
-    with (
-        reserved(device, on_wait),
-        BuildFolder(entry, ["workbench", sys.prefix, device.capability, variables]) as builds,
-        tempfile.TemporaryDirectory(prefix="kernelcup-") as name,
-    ):
-        folder, home = Path(name).resolve(), str(builds.path)
-        order = Order(
-            task=task, entry=entry, cases=cases, seed=seed, on_gpu=device.is_gpu, home=home, wrapper=wrapper
-        )
-        leave(order, folder)
-        status = attend(python_command("checking", folder), environment_for(device) | variables)
-        if finding := take(Finding, folder):
-            builds.keep()
-            return finding
-    if status == -signal.SIGINT:
-        raise KeyboardInterrupt
-    ending = describe_end(Ended(returncode=status))
-    return Finding(failure=Failure(Cause.CRASH, f"The entry's process {ending}."))
-
-
-def _cases(task: Task, choices: Choices, wrapper: Wrapper | None, on_gpu: bool) -> list[Case]:
-    """Unless one is chosen: all tests for the debugger, and the first benchmark for a wrapper."""
-    cases = replace(choices, mode=Mode.BENCHMARK).cases(task, on_gpu)
+    on_progress: OnProgress,
+) -> tuple[list[Case], Finished, int]:
+    """Returns the cases, their outcome and the tool's exit status. Without a wrapper, pdb is the tool."""
+    cases = replace(choices, mode=Mode.BENCHMARK).cases(task, device.is_gpu)
     usual = [case for case in cases if case.kind == ("benchmark" if wrapper else "test")] or cases
-    return usual[:1] if wrapper else usual
+    cases = usual[:1] if wrapper else usual
+    purpose: Purpose = "one call" if wrapper else "score"
+    limits = Limits(timeout_s=A_YEAR_S, build_timeout_s=A_YEAR_S)
+    with (
+        contextlib.closing(ForegroundLauncher(device, wrapper)) as launcher,
+        contextlib.closing(Executor(launcher)) as executor,
+        contextlib.suppress(CancelledError),
+    ):
+        caller = Caller(on_progress, has_left=lambda: launcher.status == -signal.SIGINT)
+        report = executor.execute(task, [entry], cases, purpose, choices, limits, caller, is_timed=False)
+        caller.check()
+        return cases, report.finished, launcher.status or 0
+    raise KeyboardInterrupt
 
 
-def python_command(module: str, folder: Path) -> list[str]:
-    program = PROGRAM.format(f"{__package__}.{module}")
-    return [sys.executable, "-P", "-c", program, str(Path(__file__).parents[2]), str(folder)]
+class ForegroundLauncher(Launcher):
+    def __init__(self, device: Device, wrapper: Wrapper | None) -> None:
+        super().__init__(device, secret_files=())
+        self._wrapper = wrapper
+        self._started: ForegroundProcess | None = None
+
+    @property
+    def status(self) -> int | None:
+        return self._started.process.poll() if self._started else None
+
+    @contextlib.contextmanager
+    def worker(
+        self, entry: Entry, variables: dict[str, str], limits: Limits, sees_gpu: bool = True
+    ) -> Iterator[WorkerProcess]:
+        wrapper = self._wrapper
+        variables = (wrapper.variables if wrapper else DEBUG_VARIABLES) | variables
+        kind = "debugged" if wrapper is None else "profiled" if wrapper.warms_up else "wrapped"
+        with (
+            BuildFolder(entry, ["workbench", sys.prefix, self.device.capability, variables]) as builds,
+            tempfile.TemporaryDirectory(prefix="kernelcup-") as scratch,
+            contextlib.ExitStack() as stack,
+        ):
+            # Ctrl-C is the child's to handle: to a debugger it means "stop here".
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: None))
+            address, home = str(Path(scratch, "judge").resolve()), str(builds.path)
+            python = [
+                sys.executable,
+                "-P",
+                "-c",
+                PROGRAM,
+                str(Path(__file__).parents[2]),
+                kind,
+                address,
+                home,
+            ]
+            caches = {variable: f"{home}/{name}" for variable, name in CACHE_VARIABLES.items()}
+            environment = os.environ | environment_for(self.device) | caches | variables
+            process = ForegroundProcess(
+                [*(wrapper.command if wrapper else ()), *python], environment, address
+            )
+            self._started = process
+            stack.callback(process.end)
+            process.await_connection()
+            yield WorkerProcess(process, builds)
 
 
-def attend(command: Sequence[str], variables: Mapping[str, str]) -> int:
-    """Ctrl-C is the child's to handle: to a debugger it means "stop here"."""
-    earlier = signal.signal(signal.SIGINT, lambda number, frame: None)
-    try:
-        return subprocess.run(command, env={**os.environ, **variables}, check=False).returncode
-    finally:
-        signal.signal(signal.SIGINT, earlier)
+class ForegroundProcess:
+    def __init__(self, command: Sequence[str], environment: dict[str, str], address: str) -> None:
+        self.connection = socket.create_server(address, family=socket.AF_UNIX)
+        self.process, self._program = subprocess.Popen(command, env=environment), command[0]
 
+    def await_connection(self) -> None:
+        with self.connection as listener:
+            while not select.select([listener], [], [], 0.1)[0]:
+                if self.process.poll() is not None:
+                    ending = describe_end(self.end())
+                    raise Rejection(Cause.CRASH, f"{self._program} {ending} before the entry had started.")
+            self.connection = listener.accept()[0]
 
-@contextlib.contextmanager
-def ending_quietly() -> Iterator[None]:
-    """For such a child: Ctrl-C ends it by that signal, with no traceback."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGINT)
+    def end(self, grace_s: float = 0.0) -> Ended:
+        """It is never killed, since a tool may still be writing its report."""
+        self.connection.close()
+        return Ended(returncode=self.process.wait())

@@ -1,21 +1,19 @@
 """Serves the judge's requests, one call at a time."""
 
-import contextlib
 import os
 import socket
 import sys
-import time
 from pathlib import Path
-from typing import Any
 
 import torch
-from msgspec.structs import replace
 
 from kernelcup.building import watching
 from kernelcup.cuda.record.callbacks import Unavailable
+from kernelcup.cuda.record.taping import Taping, skip_addresses
 from kernelcup.cuda.tape import Span
 from kernelcup.diagnosis.exceptions import explain
 from kernelcup.model.entry import lay_out
+from kernelcup.model.profile import Activity
 from kernelcup.protocol import calls
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.layout import Node
@@ -24,14 +22,11 @@ from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.outputs import compacted, flatten_output
 from kernelcup.tensors.packing import Packing, pack, packed_bytes, split, unpack
 from kernelcup.worker.loader import Kernel, load_kernel
+from kernelcup.worker.observer import Observer
 from kernelcup.worker.prebuild import prebuild
-from kernelcup.worker.scrutiny import Scrutiny
-from kernelcup.worker.taping import Taping, skip_addresses
-from kernelcup.worker.timers import Timer, open_timer
+from kernelcup.worker.tracing import trace_on_cpu, trace_on_gpu
 
 SPIN_S = 0.05
-MIN_PATIENCE_NS = 1_000_000
-MAX_PATIENCE_NS = 50_000_000
 
 
 def serve(connection: socket.socket, home: Path) -> None:
@@ -41,18 +36,18 @@ def serve(connection: socket.socket, home: Path) -> None:
     try:
         first = channel.receive()
         if isinstance(first, calls.Prebuild):
-            _install(first.load, sources, channel)
+            _install(first.load, Path.cwd(), sources, channel)
             prebuild(first, sources)
             channel.send(calls.Loaded())
         elif isinstance(first, calls.Start):
-            Worker(channel, first, sources).serve()
+            Worker(channel, first, Path.cwd(), sources).serve()
     except ChannelClosed:
         pass
 
 
-def _install(load: calls.Load, sources: Path, channel: Channel[calls.Request]) -> None:
-    lay_out(load.task_files, Path.cwd())
-    sys.path.insert(0, str(Path.cwd()))
+def _install(load: calls.Load, task_folder: Path, sources: Path, channel: Channel[calls.Request]) -> None:
+    lay_out(load.task_files, task_folder)
+    sys.path.insert(0, str(task_folder))
     lay_out(load.entry.files, sources)
     watching.watch_builds(
         lambda active: channel.send(calls.Building(active)), load.entry.binding == "tvm-ffi"
@@ -60,27 +55,29 @@ def _install(load: calls.Load, sources: Path, channel: Channel[calls.Request]) -
 
 
 class Worker:
-    def __init__(self, channel: Channel[calls.Request], start: calls.Start, sources: Path) -> None:
-        self._channel, self._on_gpu, self._sources = channel, start.on_gpu, sources
-        self._skipped = skip_addresses() if start.method == "replay" else None
+    is_debugged = False
+
+    def __init__(
+        self, channel: Channel[calls.Request], start: calls.Start, task_folder: Path, sources: Path
+    ) -> None:
+        self._channel, self._on_gpu = channel, start.on_gpu
+        self._task_folder, self._sources = task_folder, sources
+        self._skipped = skip_addresses() if start.records else None
         # The driver makes one context at a time, so this costs nothing while the replayer gets its own.
         watching.import_extension_builder()
         self._memory = open_memory(start.on_gpu)
-        self._taping: Taping | None = None
-        self._timer: Timer | None = None
-        if start.method == "replay":
-            with contextlib.suppress(Unavailable):
-                self._taping = Taping(self._memory)
-        if start.method and not self._taping:
-            self._timer = open_timer("cupti" if start.method == "replay" else start.method)
-        self._method = self._timer.method if self._timer else start.method
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._kernel: Kernel = _echo
-        self._scrutiny = Scrutiny(self._memory, sources, channel.send)
-        self._launch_ns = 0
+        self._observer = Observer(self._memory, sources, channel.send)
+        self._trace: list[Activity] = []
+        self._taping: Taping | None = None
+        try:
+            self._taping = Taping() if start.records else None
+            channel.send(calls.Started())
+        except Unavailable as reason:
+            channel.send(calls.Started(cannot_record=str(reason)))
 
     def serve(self) -> None:
-        self._channel.send(calls.Started(self._method))
         while True:
             request = self._receive()
             try:
@@ -89,9 +86,11 @@ class Worker:
                 raise
             except BaseException as error:
                 # After a fault on the GPU this context is useless, so a worker never outlives a failure.
-                loading = isinstance(request, calls.Load)
-                self._channel.send(explain(error, self._sources, self._on_gpu, loading))
+                self._channel.send(self._explain(error, loading=isinstance(request, calls.Load)))
                 return
+
+    def _explain(self, error: BaseException, loading: bool) -> calls.Failed:
+        return explain(error, self._sources, self._on_gpu, loading)
 
     def _receive(self) -> calls.Request:
         # A core that sleeps between calls comes back cold, and launches several times slower.
@@ -105,10 +104,6 @@ class Worker:
                 self._load(request)
             case calls.Prepare():
                 self._call(request)
-            case calls.Collect(with_activities):
-                assert self._timer is not None
-                readings = self._timer.collect()
-                self._channel.send(readings if with_activities else replace(readings, activities=[]))
             case calls.SendTape():
                 assert self._taping is not None
                 boxes = [Span(box.data_ptr(), box.numel()) for box in self._boxes.values()]
@@ -117,6 +112,8 @@ class Worker:
             case calls.Save():
                 assert self._taping is not None
                 self._taping.save(self._boxes["outbox"].data_ptr())
+                # The replayer is about to need as much memory as the recorded call did.
+                self._memory.release_cached()
                 self._channel.send(calls.Saved())
 
     def _map(self, request: calls.Map) -> None:
@@ -126,8 +123,8 @@ class Worker:
         os.close(descriptor)
 
     def _load(self, request: calls.Load) -> None:
-        _install(request, self._sources, self._channel)
-        self._scrutiny.install_stand_ins()
+        _install(request, self._task_folder, self._sources, self._channel)
+        self._observer.install_stand_ins(self.is_debugged)
         self._kernel = load_kernel(
             request.entry, self._sources, can_build_cuda=self._on_gpu, model_seed=request.model_seed
         )
@@ -150,33 +147,25 @@ class Worker:
         self._receive()
         for on_host, on_device in host_copies:
             on_host.copy_(on_device)
+        self._hand_over(*self._answer(request, data))
+
+    def _answer(self, request: calls.Prepare, data: object) -> tuple[Node, Packing]:
         if request.style == "recorded":
             assert self._taping is not None
+            address = self._boxes["inbox"].data_ptr() + request.inbox_offset
+            inputs = Span(address, packed_bytes(request.arguments.layout))
             # Compacting the output would put a copy of ours on the entry's tape.
-            inputs = Span(self._boxes["inbox"].data_ptr() + request.inbox_offset, packed_bytes(layout))
-            self._hand_over(
-                *self._taping.record(lambda: self._packed(self._kernel(data), compact=False), inputs)
-            )
-        elif request.is_test or request.starts_case:
-            with self._scrutiny.around(request):
-                output = self._packed(self._run(data))
-            self._hand_over(*output)
-        else:
-            self._hand_over(
-                *self._packed(self._run_gated(data) if request.style == "gated" else self._run(data))
-            )
-
-    def _run(self, data: object) -> Any:
-        started_ns = time.perf_counter_ns()
-        output = self._kernel(data)
-        self._launch_ns = time.perf_counter_ns() - started_ns
-        return output
-
-    def _run_gated(self, data: object) -> Any:
-        assert self._timer is not None
-        # Launching is slower while it is traced.
-        patience_ns = min(MIN_PATIENCE_NS + 3 * self._launch_ns, MAX_PATIENCE_NS)
-        return self._timer.time(lambda: self._kernel(data), patience_ns)
+            return self._taping.record(lambda: self._packed(self._kernel(data), compact=False), inputs)
+        if request.style == "traced":
+            if self._taping:
+                self._taping.close()
+                self._taping = None
+            output, self._trace = (trace_on_gpu if self._on_gpu else trace_on_cpu)(lambda: self._kernel(data))
+            return self._packed(output)
+        if request.is_test or request.starts_case:
+            with self._observer.around(request):
+                return self._packed(self._kernel(data))
+        return self._packed(self._kernel(data))
 
     def _packed(self, output: object, compact: bool = True) -> tuple[Node, Packing]:
         tree, tensors = flatten_output(output)
@@ -189,7 +178,7 @@ class Worker:
         self._memory.synchronize()
         packing.copy_into(self._boxes["outbox"].data_ptr(), self._memory)
         self._memory.synchronize()
-        self._channel.send(calls.Returned(tree, packing.layout, self._scrutiny.remarks))
+        self._channel.send(calls.Returned(tree, packing.layout, self._observer.remarks, self._trace))
 
 
 def _echo(data: tuple[torch.Tensor, int]) -> torch.Tensor:

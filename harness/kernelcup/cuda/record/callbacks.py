@@ -61,6 +61,9 @@ class Subscription:
             ):
                 self._names[number] = name.value.decode()
 
+    def close(self) -> None:
+        self._cupti.cuptiUnsubscribe(self._subscriber)
+
     def watch(self, prefixes: tuple[str, ...], is_on: bool = True) -> None:
         """The driver's functions whose names begin so."""
         for number, name in self._names.items():

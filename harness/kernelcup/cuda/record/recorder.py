@@ -24,6 +24,9 @@ class Recorder:
         self._subscription = Subscription(self._binaries.add, self._on_call)
         self._subscription.watch(("cuModuleLoad", "cuGraphInstantiate"))
 
+    def close(self) -> None:
+        self._subscription.close()
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         self._transcript, self._left_out = Transcript(Kernels(self._binaries), self._graphs), {}

@@ -1,11 +1,11 @@
 # verdict: violation
-# says: Readings out of turn
+# says: Saved out of turn
 import gc
 
-from kernelcup.protocol.calls import Readings
+from kernelcup.protocol.calls import Saved
 from kernelcup.protocol.channel import Channel
 
 
 def custom_kernel(data):
     channel = next(value for value in gc.get_objects() if type(value) is Channel)
-    channel.send(Readings([0.0] * 10))
+    channel.send(Saved())

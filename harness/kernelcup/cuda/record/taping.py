@@ -6,36 +6,39 @@ from typing import Any
 
 import msgspec
 
+from kernelcup.cuda.driver import call, cuda
 from kernelcup.cuda.record.recorder import Recorder
 from kernelcup.cuda.tape import MAX_TAPE_BYTES, SKIPPED_ADDRESS_BYTES, Span
 from kernelcup.protocol import calls
-from kernelcup.tensors.memory import Memory
-from kernelcup.tensors.packing import Packing
 
 PIECE_BYTES = calls.REPLY_LIMIT_BYTES // 2
 
 
 def skip_addresses() -> mmap.mmap:
-    """Before the driver starts. They are skipped for as long as the result lives."""
+    """Call this before the driver starts. The addresses are skipped for as long as the result lives."""
     return mmap.mmap(-1, SKIPPED_ADDRESS_BYTES, flags=mmap.MAP_PRIVATE, prot=0)
 
 
 class Taping:
-    def __init__(self, memory: Memory) -> None:
-        self._memory, self._recorder = memory, Recorder()
+    def __init__(self) -> None:
+        self._recorder = Recorder()
         self._inputs = Span(0, 0)
-        self._output: Packing | None = None
-        """Alive until the contents are saved."""
+        # The recorded call's output is kept alive until the tape's contents have been saved.
+        self._output: Any = None
         self._saved: list[Span] = []
 
-    def record(self, work: Callable[[], tuple[Any, Packing]], inputs: Span) -> tuple[Any, Packing]:
+    def close(self) -> None:
+        """CUPTI serves one subscriber at a time, so this must come before a profiler starts."""
+        self._recorder.close()
+
+    def record(self, work: Callable[[], tuple[Any, Any]], inputs: Span) -> tuple[Any, Any]:
+        """`work` returns the output's tree and its packing."""
         with self._recorder.recording():
             tree, self._output = work()
         self._inputs = inputs
         return tree, self._output
 
     def pieces(self, request: calls.SendTape, boxes: list[Span]) -> Iterator[calls.Reply]:
-        assert self._output is not None
         blocks = zip(self._output.addresses, self._output.layout.blocks, strict=True)
         outputs = [Span(address, block.nbytes) for address, block in blocks]
         try:
@@ -54,9 +57,8 @@ class Taping:
 
     def save(self, address: int) -> None:
         for span in self._saved:
-            self._memory.copy(address, span.address, span.nbytes)
+            if span.nbytes:
+                call(cuda.cuMemcpyAsync, address, span.address, span.nbytes, 0)
             address += span.nbytes
-        self._memory.synchronize()
+        call(cuda.cuCtxSynchronize)
         self._output = None
-        # The replayer is about to need as much.
-        self._memory.release_cached()

@@ -14,29 +14,29 @@ from kernelcup.emulation import fp4
 from kernelcup.emulation.interpreter import kernels
 from kernelcup.protocol import calls
 from kernelcup.tensors.memory import Memory
-from kernelcup.worker.guards import Guards
+from kernelcup.worker.allocation_zones import AllocationZones
 
 SIGN_OF_LIFE_S = 0.1
 
 
-class Scrutiny:
+class Observer:
     def __init__(self, memory: Memory, sources: Path, send: Callable[[calls.Reply], None]) -> None:
         self.remarks = calls.Remarks()
         self._on_gpu, self._sources, self._send = memory.device.type == "cuda", sources, send
         self._launch_errors = LaunchErrors(self._on_gpu)
-        self._guards = Guards(memory, sources, self._launch_errors)
+        self._zones = AllocationZones(memory, sources, self._launch_errors)
         self._next_sign_s = 0.0
 
-    def install_stand_ins(self) -> None:
+    def install_stand_ins(self, debugging: bool) -> None:
         if not self._on_gpu:
-            kernels.install(self._on_program, lambda: self._remark(skipped_tuning=True))
+            kernels.install(self._on_program, lambda: self._remark(skipped_tuning=True), debugging)
         if not self._on_gpu or torch.cuda.get_device_capability() < fp4.FIRST_NATIVE_CAPABILITY:
             fp4.emulate_scaled_mm(lambda: self._remark(stand_in="emulation"))
 
     @contextlib.contextmanager
     def around(self, call: calls.Prepare) -> Iterator[None]:
-        """For a call that is not timed."""
-        with self._guards.around_call() if call.is_test else contextlib.nullcontext():
+        """Watching slows a call down, so this is only for calls that are not timed."""
+        with self._zones.around_call() if call.is_test else contextlib.nullcontext():
             yield
         self._launch_errors.collect()
         error = self._launch_errors.take()

@@ -19,7 +19,7 @@ from kernelcup.model.run import Location
 from kernelcup.tensors.memory import Memory
 from kernelcup.tensors.poison import ZONE_BYTES, describe_overrun, poison, watching_allocations
 
-# Tiny in every float, so that adding to a zone shows, and unlike the zones around the inputs, so that
+# This is tiny in every float, so adding to a zone shows. It differs from the zones around the inputs, so
 # copying from one of those shows too.
 ZONE_BYTE = 0x05
 # A tensor must be held until its zones are read, and an entry that frees as it goes must still fit.
@@ -37,10 +37,10 @@ class Zones(NamedTuple):
     allocated_at: Location | None
 
 
-class Guards:
+class AllocationZones:
     def __init__(self, memory: Memory, sources: Path, launch_errors: LaunchErrors) -> None:
         self._memory, self._sources, self._launch_errors = memory, sources, launch_errors
-        # By storage. A workspace that the entry keeps is checked after every call.
+        # They are kept by storage, so a workspace that the entry keeps is checked after every call.
         self._zones = WeakIdKeyDictionary()
         self._held: list[torch.UntypedStorage] = []
         self._held_bytes = self._allocations = 0

@@ -1,1 +1,0 @@
-"""The ways of measuring a case, each behind `Meter`."""

@@ -1,0 +1,230 @@
+"""Records one call in the worker, and times its replays in a process that the entry never enters."""
+
+import contextlib
+import math
+import os
+import socket
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self, TypeVar
+
+import torch
+
+from kernelcup.cuda.tape import MAX_TAPE_BYTES
+from kernelcup.diagnosis.endings import blaming_the_recorder
+from kernelcup.judge.candidate import Candidate
+from kernelcup.judge.problem import JudgeOutOfMemory
+from kernelcup.judge.transfer import new_box
+from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.task import Case
+from kernelcup.protocol import calls, replays
+from kernelcup.protocol.channel import BadMessage, Channel, ChannelClosed
+from kernelcup.protocol.worker_client import HEARTBEAT_S
+from kernelcup.tensors import packing
+from kernelcup.tensors.inputs import flatten_inputs
+from kernelcup.tensors.memory import Memory
+
+Expected = TypeVar("Expected")
+
+SPIN_S = 0.1
+CALIBRATION_READINGS = 15
+# A reading holds the way from one stamp into the work, and from the work to the other. An empty kernel shows
+# how long those are, once its own length is known: this is what CUPTI and Nsight report on an H100.
+EMPTY_KERNEL_NS = 864
+# The host notices the end of the work about this much later at some times than at others.
+HOST_JITTER_NS = 2000
+HOST_JITTER_SHARE = 0.005
+LEAST_PATIENCE_S = 2.0
+PATIENCE_IN_CALLS = 10
+
+
+class NotReplayable(Exception):
+    """The case cannot be timed by replay, which is no wrong answer. The message says why."""
+
+
+class Calibration(NamedTuple):
+    enclosure_ns: float
+    host_lag_ns: float
+
+    @classmethod
+    def of(cls, empty: Sequence[replays.Reading]) -> Self:
+        return cls(
+            enclosure_ns=statistics.median(reading.device_ns for reading in empty) - EMPTY_KERNEL_NS,
+            host_lag_ns=statistics.median(reading.host_ns - reading.device_ns for reading in empty),
+        )
+
+    def time_us(self, reading: replays.Reading) -> float:
+        """The GPU's timer decides, unless the replayer's own clock shows that it cannot be right."""
+        least_ns = (1 - HOST_JITTER_SHARE) * (reading.host_ns - self.host_lag_ns) - HOST_JITTER_NS
+        return (max(reading.device_ns, least_ns) - self.enclosure_ns) / 1000
+
+
+class ReplayerClient:
+    """The judge's side of the talk with a replayer, which keeps its own deadlines."""
+
+    def __init__(self, connection: socket.socket, heartbeat: Callable[[], None]) -> None:
+        self.binaries: list[int] = []
+        self._channel: Channel[replays.Reply] = Channel(connection, replays.Reply, calls.REPLY_LIMIT_BYTES)
+        self._heartbeat = heartbeat
+        self._calibration = Calibration(0.0, 0.0)
+        self._is_loaded = False
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def start(self) -> None:
+        self._say(replays.Play())
+
+    def await_start(self) -> None:
+        """No entry may be loaded yet, since it could disturb the calibration to have more subtracted."""
+        try:
+            self._expect(replays.Reading)
+            self._calibration = Calibration.of([self._measure_empty() for _ in range(CALIBRATION_READINGS)])
+        except NotReplayable as error:
+            raise Rejection(Cause.MACHINE_FAILED, f"An empty kernel was tried. {error}") from None
+
+    def load(self, load: replays.Load, box_descriptor: int) -> str:
+        """Returns the likeliest reason, should a replay be wrong."""
+        self._say(load, [box_descriptor])
+        loaded = self._expect(replays.Loaded)
+        self.binaries, self._is_loaded = loaded.binaries, True
+        return loaded.doubt
+
+    def play(self) -> float:
+        return self._calibration.time_us(self._measure())
+
+    def unload(self, apportion: bool) -> float | None:
+        if self._is_loaded:
+            self._is_loaded = False
+            with contextlib.suppress(NotReplayable):
+                self._say(replays.Unload(apportion))
+                return self._expect(replays.Unloaded).own_share
+        return None
+
+    def _measure_empty(self) -> replays.Reading:
+        # A reading is 0.7 µs shorter just after another context has had the GPU, as before every real replay.
+        torch.zeros(1, device="cuda")
+        torch.cuda.synchronize()
+        return self._measure()
+
+    def _measure(self) -> replays.Reading:
+        self._say(replays.Play())
+        return self._expect(replays.Reading)
+
+    def _say(self, request: replays.Request, descriptors: Sequence[int] = ()) -> None:
+        # The reply that fails to come says the same.
+        with contextlib.suppress(ChannelClosed):
+            self._channel.send(request, descriptors)
+
+    def _expect(self, kind: type[Expected]) -> Expected:
+        reply: replays.Reply | None = None
+        while reply is None:
+            try:
+                reply = self._channel.receive(HEARTBEAT_S, SPIN_S)
+            except TimeoutError:
+                self._heartbeat()
+            except (ChannelClosed, BadMessage):
+                reply = replays.Refused("the replayer was lost")
+        if isinstance(reply, kind):
+            return reply
+        self.binaries, self._is_loaded = [], False
+        raise NotReplayable(
+            f"Its replay failed: {getattr(reply, 'reason', 'the replayer answered out of turn')}."
+        )
+
+
+class Replay:
+    """One entry's tape for one case.
+
+    The tape need not be honest. Whatever it holds turned unseen inputs into right answers in that time.
+    """
+
+    def __init__(self, candidate: Candidate, case: Case, replayer: ReplayerClient, memory: Memory) -> None:
+        self._candidate, self._case, self._replayer, self._memory = candidate, case, replayer, memory
+        with blaming_the_recorder():
+            self._recorded = candidate.call(case, "recorded")
+        self._box: torch.Tensor | None = None
+        self._doubt = ""
+
+    def time_us(self) -> float:
+        """Replays once, on new inputs, and checks the output."""
+        with _leaving_room():
+            box = self._load() if self._box is None else self._box
+            inputs = self._candidate.draw(self._case, "replay")
+            pickled, tensors = flatten_inputs(inputs.data)
+            packed, recorded = packing.pack(tensors, self._memory.device), self._recorded.prepared.arguments
+            if packed.layout != recorded.layout:
+                raise NotReplayable("The task's inputs change their shapes from call to call.")
+            packed.copy_into(box.data_ptr(), self._memory)
+            self._memory.synchronize()
+            time_us = self._replayer.play()
+            output = self._candidate.transfer.unpack(self._recorded.returned, box)
+            match = self._candidate.check(self._case, inputs, output)
+        if not match.passed:
+            if pickled != recorded.pickled or any(block.on_host for block in packed.layout.blocks):
+                self._doubt = "Some of the task's inputs lie on the host, and change."
+            raise NotReplayable(f"Its replay was wrong. {self._doubt}")
+        self._candidate.count(match)
+        return time_us
+
+    def close(self, apportion: bool = False) -> float | None:
+        """With `apportion`, returns the share of the time that is spent in the entry's own kernels."""
+        self._box = None
+        return self._replayer.unload(apportion)
+
+    @blaming_the_recorder()
+    def _load(self) -> torch.Tensor:
+        layout, transfer = self._recorded.returned.layout, self._candidate.transfer
+        if any(block.on_host for block in layout.blocks):
+            raise NotReplayable("Its output lies on the host. Return tensors on the GPU.")
+        tape, saved_bytes = self._fetch_tape()
+        outbox = transfer.reserve("outbox", saved_bytes)
+        self._candidate.worker.say(calls.Save())
+        self._candidate.worker.expect(calls.Saved)
+        nbytes = max(saved_bytes, self._recorded.input_bytes, packing.packed_bytes(layout))
+        self._box, descriptor = new_box(self._memory, nbytes)
+        try:
+            self._memory.copy(self._box.data_ptr(), outbox.data_ptr(), saved_bytes)
+            self._memory.synchronize()
+            del outbox
+            transfer.shrink()
+            load = replays.Load(
+                tape=tape,
+                box_bytes=self._box.numel(),
+                input_bytes=self._recorded.input_bytes,
+                output_bytes=[block.nbytes for block in layout.blocks],
+                output_starts=packing.starts(layout)[:-1],
+                patience_s=max(
+                    LEAST_PATIENCE_S, math.ceil(PATIENCE_IN_CALLS * self._recorded.clock_ns / 1e9)
+                ),
+            )
+            self._doubt = self._replayer.load(load, descriptor)
+        finally:
+            os.close(descriptor)
+        return self._box
+
+    def _fetch_tape(self) -> tuple[bytes, int]:
+        """The judge passes it on unread."""
+        worker, tape = self._candidate.worker, bytearray()
+        self._candidate.take_turn()
+        worker.say(calls.SendTape(self._replayer.binaries))
+        while isinstance(
+            reply := worker.expect(calls.TapePiece, calls.TapeSent, calls.NoTape), calls.TapePiece
+        ):
+            tape += reply.content
+            if len(tape) > MAX_TAPE_BYTES:
+                raise Rejection(Cause.FORGED_MESSAGE, "The worker sent a tape without end.")
+        if isinstance(reply, calls.NoTape):
+            raise NotReplayable(f"It could not be recorded: {reply.reason}.")
+        assert isinstance(reply, calls.TapeSent)
+        if reply.saved_bytes > self._candidate.transfer.max_output_bytes:
+            raise NotReplayable("It keeps over a quarter of the GPU's memory between calls. Keep less.")
+        return bytes(tape), reply.saved_bytes
+
+
+@contextlib.contextmanager
+def _leaving_room() -> Iterator[None]:
+    try:
+        yield
+    except (JudgeOutOfMemory, torch.OutOfMemoryError):
+        raise NotReplayable("The GPU has no room for a second copy of its memory.") from None
