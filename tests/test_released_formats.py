@@ -34,6 +34,10 @@ def contains(new, old):
     return new == old
 
 
+def in_one_order(leaderboard):
+    return sorted(leaderboard["boards"], key=lambda board: (board["task_version"], board["device"]))
+
+
 def with_retired_readings_moved(run):
     allowance_us = run["environment"].pop("allowance_us")
     ceilings_us = [case.pop("ceiling_samples_us") for case in run["benchmarks"]]
@@ -49,12 +53,11 @@ def test_a_store_its_export_and_its_json_open_whole(number):
     folder = FIXTURES / f"format_{number}"
     original = write(STORE, (folder / "store.sqlite").read_bytes()).read_bytes()
     exported = [with_retired_readings_moved(run) for run in lines((folder / "runs.jsonl").read_text())]
-    boards = json.loads((folder / "board.json").read_text())
+    boards = in_one_order(json.loads((folder / "board.json").read_text()))
 
     def is_whole(*words):
-        return contains(lines(cli("export", *words).stdout), exported) and contains(
-            cli_json("leaderboard", *words), boards
-        )
+        runs, shown = lines(cli("export", *words).stdout), in_one_order(cli_json("leaderboard", *words))
+        return contains(runs, exported) and contains(shown, boards)
 
     assert is_whole() and STORE.read_bytes() == original
     written = [folder / name for name in ("run.json", "sweep.json", "runs.jsonl")]
