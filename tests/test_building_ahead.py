@@ -7,7 +7,7 @@ import pytest
 
 from kernelbench_support import problem
 from kernelcup.formats.catalog import find_task
-from kernelcup.formats.sources import read_source
+from kernelcup.formats.submissions import read_source
 from kernelcup.model.options import Options, Request
 from kernelcup.protocol import jobs
 from kernelcup.runner.caller import Caller

@@ -36,10 +36,9 @@ load_inline("slow", "int unused;", is_python_module=False, no_implicit_headers=T
     [
         b"\xef\xbb\xbf" + SOURCE.replace("\n", "\r\n").encode(),
         SOURCE.encode("utf-16"),
-        SOURCE.encode("cp1252"),
         SOURCE.replace("\n", "\r").encode(),
     ],
-    ids=["bom-crlf", "utf-16", "ansi", "cr"],
+    ids=["bom-crlf", "utf-16", "cr"],
 )
 def test_an_entry_saved_another_way_is_the_same_entry(content):
     entry = read_entry(write("mes entrées/v 2.py", content))

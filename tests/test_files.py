@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelcup import InputError, Mode
-from kernelcup.formats.batches import read_batch
 from kernelcup.formats.catalog import find_task
-from kernelcup.formats.documents import MAX_JSON_BYTES, parse_value
 from kernelcup.formats.entries import read_entry
+from kernelcup.formats.json_files import MAX_JSON_BYTES
+from kernelcup.formats.submissions import read_sources
+from kernelcup.formats.yaml_files import parse_value
 from support import BLEND, PLAIN, RUNNER, cli, cli_json, make_run, write
 
 CASES = "tests:\n  - {rows: 1}\n"
@@ -35,7 +36,7 @@ def chain(link, length, first="[1]"):
 
 
 HOSTILE = {
-    "alias as key": (f"{CASES}{chain('[*,*,*,*,*,*,*,*,*]', 11)}  ? *a11\n  : 1\n", "expands to over"),
+    "alias as key": (f"{CASES}{chain('[*,*,*,*,*,*,*,*,*]', 11)}  ? *a11\n  : 1\n", "a key must be a word"),
     "merges": (CASES + chain("{<<: [*,*,*,*,*,*,*,*,*]}", 11, "{a: 1}"), "expands to over"),
     "long text": (
         f"description: &a {'x' * 100_000}\ntests:\n  - rows: [{'*a,' * 40_000}]",
@@ -93,15 +94,28 @@ def test_a_reference_with_a_very_long_sum_has_a_version():
     assert find_task(task).version != find_task(BLEND).version
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("comment", ["Shapes for decoding: hex tiles", "-*- coding: latin-1 -*-"])
 def test_a_comment_never_chooses_the_encoding(comment, encoding):
     text = f"# {comment}\ndescription: 5 µs × 2 – €\n{CASES}"
     assert find_task(task_with(text.encode(encoding))).description == "5 µs × 2 – €"
     assert read_entry(write("entry.py", text.encode(encoding))).files == {"entry.py": text}
     line = json.dumps({"source": text}, ensure_ascii=False)
-    (submission,) = read_batch([write("lines.jsonl", line.encode(encoding))])
+    (submission,) = read_sources([write("lines.jsonl", line.encode(encoding))])
     assert submission.entry.files == {"submission.py": text}
+
+
+def test_text_in_another_encoding_is_refused_with_its_line_and_fails_alone():
+    with pytest.raises(InputError, match=r"entry.py:2 is not UTF-8 text. Save the file as UTF-8"):
+        read_entry(write("entry.py", "import torch\n# 5 µs\n".encode("cp1252")))
+    lines = [json.dumps({"source": text}, ensure_ascii=False) for text in ("", "# 5 µs", "")]
+    first, second, third = read_sources(write("lines.jsonl", "\n".join(lines).encode("cp1252")))
+    assert "lines.jsonl:2 is not UTF-8" in second.unreadable and not (first.unreadable or third.unreadable)
+
+
+@pytest.mark.parametrize(("spelling", "value"), [("no", False), ("On", True), ('"no"', "no"), ("n", "n")])
+def test_yaml_1_1s_booleans_still_are_booleans(spelling, value):
+    assert find_task(task_with(f"tests:\n  - rows: {spelling}\n")).tests == [{"rows": value}]
 
 
 @pytest.mark.parametrize("comment", ["# For decoding: one token", "#!/bin/python\n# coding=latin-1"])
@@ -137,7 +151,7 @@ def test_a_directive_counts_anywhere():
 def test_files_that_need_each_other_are_one_entry_of_a_sweep(files, count):
     for name, text in files.items():
         write(f"entries/mine/{name}", text)
-    entries = [submission.entry for submission in read_batch([Path("entries")])]
+    entries = [submission.entry for submission in read_sources([Path("entries")])]
     assert len(entries) == count
     assert count > 1 or entries == [read_entry(Path("entries/mine"))]
 
@@ -156,7 +170,7 @@ def test_a_sweep_leaves_out_results_that_lie_among_its_entries():
 )
 def test_a_bad_line_fails_alone(bad):
     path = write("lines.jsonl", "\n".join([bad, *map(json.dumps, LINES)]))
-    first, *rest = read_batch([path])
+    first, *rest = read_sources([path])
     assert "lines.jsonl:1" in first.unreadable
     assert [(submission.entry.name, submission.unreadable) for submission in rest] == [
         ("a", None),
@@ -171,12 +185,12 @@ def test_a_bad_line_fails_alone(bad):
     ids=["compact", "indented", "rows"],
 )
 def test_an_array_stands_for_json_lines(text, name):
-    assert [submission.entry.name for submission in read_batch([write(name, text)])] == ["a", "b"]
+    assert [submission.entry.name for submission in read_sources([write(name, text)])] == ["a", "b"]
 
 
 def test_an_array_past_the_limit_is_one_failure():
     path = write("lines.json", json.dumps([{"source": "#" * (1 << 20)}] * 20, indent=1))
-    (submission,) = read_batch([path])
+    (submission,) = read_sources([path])
     assert "Use JSON Lines" in submission.unreadable
 
 

@@ -11,7 +11,6 @@ from kernelcup import InputError
 from kernelcup.formats.catalog import find_task, list_tasks
 from kernelcup.model.run import Environment, Verdict
 from kernelcup.results.store import Store
-from kernelcup.sweep.levels import levels_of
 from kernelcup.sweep.summary import SweepCounts
 from support import DEVICES, cli, cli_json, make_run, write
 
@@ -161,7 +160,7 @@ def test_listing_a_tree_runs_none_of_it():
 
 
 def test_fast_p_takes_sample_0_strictly_over_all_of_a_level():
-    counts = SweepCounts()
+    counts = SweepCounts([Path("suite")])
     speedups = {1: [1.0, 9.0], 2: [None, 9.0], 3: [2.5, None], 4: []}
     for number, samples in speedups.items():
         problem(path=f"suite/level1/{number}_P.py")
@@ -169,7 +168,7 @@ def test_fast_p_takes_sample_0_strictly_over_all_of_a_level():
             name = f"level_1_problem_{number}_sample_{sample}_kernel.py"
             verdict = Verdict.ACCEPTED if speedup else Verdict.WRONG_ANSWER
             counts.add(make_run(task=f"level1_{number}_P", name=name, speedup=speedup, verdict=verdict))
-    level = levels_of(counts.tasks, [Path("suite")])["level1"]
+    level = counts.levels()["level1"]
     assert level.fast_p == {0: 0.5, 0.5: 0.5, 0.8: 0.5, 1: 0.25, 1.5: 0.25, 2: 0.25}
     assert level.pass_at_k == pytest.approx({1: 2 / 3, 2: 1.0})
 

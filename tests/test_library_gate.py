@@ -7,14 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from msgspec.structs import replace
+from ruamel.yaml import YAML
 
 from kernelcup import Judge, Options, api
 from kernelcup.formats.entries import entry_from_source, read_entry
 from kernelcup.formats.imports import outside_imports
-from kernelcup.gate.checks import Checker
-from kernelcup.gate.end_to_end import compare_end_to_end
+from kernelcup.gate.checks import Gatekeeper, compare_end_to_end
 from kernelcup.gate.review import review
 from kernelcup.gate.snapshots import Repository
 from kernelcup.model.errors import InputError
@@ -67,8 +66,8 @@ def gate(judge_on):
     """With a threshold that no noise on a busy machine reaches."""
 
     def run(threshold=1e6, collections=()):
-        checker = Checker(judge_on("cpu"), Options(), threshold)
-        checks = review(Repository(Path.cwd()), "main", checker, collections)
+        gatekeeper = Gatekeeper(judge_on("cpu"), Options(), threshold)
+        checks = review(Repository(Path.cwd()), "main", gatekeeper, collections)
         return [f"{check.path}: {check.status}, {check.summary}" for check in checks]
 
     return run
@@ -183,7 +182,7 @@ def test_what_an_entry_imports_from_outside_itself_is_not_vouched_for(gate, monk
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "src"))
     monkeypatch.syspath_prepend(tmp_path / "src")
     with Judge(BLEND, device="cpu", store="runs.db") as judge:
-        (check,) = review(Repository(Path.cwd()), "main", Checker(judge, Options(), 0.03), [])
+        (check,) = review(Repository(Path.cwd()), "main", Gatekeeper(judge, Options(), 0.03), [])
         assert (check.status, check.run.verdict) == ("unverified", "accepted") and "mylib" in check.summary
 
         assert "neither its own nor installed: mylib" in judge.compare(USER, USER).new.notes[-1]
@@ -233,7 +232,7 @@ def test_the_action_gates_a_merge_commit_against_its_first_parent(tmp_path):
     git("clone", "--depth=2", tmp_path.as_uri(), "checkout")
     head = git("rev-parse", "HEAD").strip()
 
-    action = yaml.safe_load((ROOT / "action.yml").read_text())
+    action = YAML(typ="safe").load(ROOT / "action.yml")
     step = action["runs"]["steps"][-1]
     given = {f"${{{{ inputs.{name} }}}}": spec["default"] for name, spec in action["inputs"].items()}
     variables = {name: given[value] for name, value in step["env"].items()} | {

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from kernelcup import InputError, Mode
-from kernelcup.formats.batches import read_batch
 from kernelcup.formats.catalog import find_task, list_tasks
 from kernelcup.formats.entries import read_entry
-from kernelcup.formats.flashinfer.axis_sizes import evaluate_size
+from kernelcup.formats.flashinfer.schema import evaluate_size
 from kernelcup.formats.flashinfer.solexec import _as_fp4, _fit_to_role
+from kernelcup.formats.submissions import read_sources
 from support import DEVICES, write
 
 RETURNING = "def run(x, q_norm_weight):\n    return x[:, ::2] * q_norm_weight\n"
@@ -66,7 +66,7 @@ def test_a_suite_lists_its_problems_and_sweeps_its_solutions():
     solution(None, folder=folder)
     assert [listing.name for listing in list_tasks(Path("suite"))] == ["evens"]
     assert len({find_task(name).version for name in (folder, "suite/evens", "suite/001_evens")}) == 1
-    (submission,) = read_batch([Path("suite")])
+    (submission,) = read_sources([Path("suite")])
     assert (submission.entry.files, submission.entry.task_hint) == ({"kernel.py": FILLING}, "evens")
 
 
@@ -76,7 +76,7 @@ def test_only_a_solutions_own_folder_lends_it_sources():
     Path("mine/kernel.py").symlink_to("../private.py")
     with pytest.raises(InputError, match="leaves the solution's folder"):
         read_entry(path)
-    (line,) = read_batch([write("lines.jsonl", solution(None, "private.py").read_text())])
+    (line,) = read_sources([write("lines.jsonl", solution(None, "private.py").read_text())])
     assert "has no `content`" in line.unreadable
 
 

@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 import kernelcup
-from kernelcup.formats.batches import read_batch
 from kernelcup.formats.catalog import find_task
+from kernelcup.formats.submissions import read_sources
 from kernelcup.model.run import Environment
 from kernelcup.results.store import Store
 from kernelcup.runner.devices import find_devices
@@ -236,7 +236,7 @@ def test_a_folder_is_one_entry_only_if_its_main_file_uses_the_rest():
     write("all/alice/helper.py", GOOD)
     write("all/drafts/submission.py", GOOD)
     write("all/drafts/second.py", GOOD)
-    names = [submission.entry.name for submission in read_batch([Path("all")])]
+    names = [submission.entry.name for submission in read_sources([Path("all")])]
     assert names == ["alice", "drafts/second.py", "drafts/submission.py"]
 
 

@@ -211,7 +211,7 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1]\n" + "".join(
         ),
         (TASK_YML.replace("  - {rows: 16}", "\t- {rows: 16}"), r"task.yml:5: .* tab"),
         (TASK_YML.replace("geom", "fastest"), r"task.yml:2: in `ranking_by`"),
-        (TASK_YML + "tests: []\n", r"task.yml:8: `tests` is given twice"),
+        (TASK_YML + "tests: []\n", r"task.yml:8: .*duplicate key .tests."),
         (f"```yaml\n{TASK_YML}```\n", r"task.yml:1: .* Markdown fence"),
         ("", r"task.yml:1: expected keys"),
         ("description: nothing\n", r"no `tests` and no `benchmarks`"),

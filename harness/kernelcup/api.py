@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from kernelcup.formats.catalog import find_hinted, find_task
 from kernelcup.formats.imports import describe_outside, outside_imports
-from kernelcup.formats.sources import Source, read_source, read_sources, signed
+from kernelcup.formats.submissions import Source, read_source, read_sources, signed
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause
 from kernelcup.model.options import Options, Request

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernelcup.formats.catalog import find_hinted, find_task
-from kernelcup.formats.documents import parse_value
 from kernelcup.formats.text import valid_unicode
+from kernelcup.formats.yaml_files import parse_value
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Options
-from kernelcup.model.run import Mode
 from kernelcup.model.task import Task
 from kernelcup.results.store import Store
 
@@ -20,14 +19,14 @@ if TYPE_CHECKING:
 
 
 def connect(url: str) -> "Server":
-    # Imported here, so that a local command does not wait for an HTTP library.
+    # This is imported here, so that a local command does not wait for an HTTP library.
     from kernelcup.client.connection import Server
 
     return Server(url)
 
 
 def existing_store(path: Path) -> Store:
-    """For a change to what it holds: a mistyped path must not make an empty one."""
+    """Opens a store in order to change it. A mistyped path must not make an empty one."""
     if not path.exists():
         raise InputError(f"There is no store {path}.")
     return Store(path, writing=True)
@@ -37,17 +36,15 @@ def choose_task(given: str | None, collections: Sequence[Path], hint: str | None
     return find_hinted(hint, collections) if given is None else find_task(given, collections, hint)
 
 
-def make_options(
-    mode: str = Mode.LEADERBOARD, overrides: Sequence[str] = (), variables: Sequence[str] = (), **others: Any
-) -> Options:
+def make_options(overrides: Sequence[str] = (), variables: Sequence[str] = (), **others: Any) -> Options:
     values = {key: parse_value(value) for key, value in _pairs(overrides, "--set").items()}
     if "seed" in values:
         raise InputError("Every call gets a seed of its own. To repeat a run, use --seed.")
-    return Options(mode=Mode(mode), overrides=values, variables=_pairs(variables, "--env"), **others)
+    return Options(overrides=values, variables=_pairs(variables, "--env"), **others)
 
 
 def typed_command() -> str:
-    """As it was typed, less any seed."""
+    """Gives the command as it was typed, without its seed."""
     words = sys.argv[1:]
     kept = [
         w for w, before in zip(words, ["", *words], strict=False) if "--seed" not in (before, w.split("=")[0])

@@ -12,11 +12,10 @@ from kernelcup.cli.output import STANDARD_OUTPUT, Output, write
 from kernelcup.formats.catalog import Listing, default_collections, find_task, visible_tasks
 from kernelcup.formats.gpumode.folders import TASK_FILE
 from kernelcup.formats.kernelbench.problems import split_settings
-from kernelcup.formats.sheets import TaskSheet, sheet_of, summary_of
+from kernelcup.formats.statements import TaskStatement, statement_of
 from kernelcup.formats.uploads import checked_entry
 from kernelcup.model.errors import InputError
-from kernelcup.model.task import Task
-from kernelcup.report.sheets import show_sheet
+from kernelcup.report.statements import show_statement
 from kernelcup.report.terminal import Grid
 
 
@@ -32,28 +31,28 @@ def tasks(
 
     For one task, show its description, its shapes and its tolerance.
     """
-    output, sheet = Output(json_path), None
+    output, statement = Output(json_path), None
     if server and len(given) > 1:
         raise click.UsageError("Give one task, or none.")
     if len(given) == 1 and (server or not Path(split_settings(given[0])[0]).is_dir()):
-        sheet = _sheet(given[0], collections, server)
-        described = [_row(sheet, sheet.summary)]
+        statement = _statement(given[0], collections, server)
+        described = [_row(statement)]
     elif server:
         with connect(server) as remote:
-            described = [_row(sheet, sheet.summary) for sheet in remote.sheets()]
+            described = [_row(statement) for statement in remote.sheets()]
     else:
         listings = visible_tasks([*map(Path, given)] or [*collections, *default_collections()])
         described = [_describe(listing) for listing in listings]
         if len(given) == 1 and Path(given[0], TASK_FILE).is_file() and described[0]["version"]:
-            sheet = sheet_of(listings[0].read())
-    if sheet:
-        show_sheet(output.terminal, sheet)
+            statement = statement_of(listings[0].read())
+    if statement:
+        show_statement(output.terminal, statement)
     else:
         rows = [
             [task["name"], str(task["tests"]), str(task["benchmarks"]), task["summary"]] for task in described
         ]
         output.terminal.table(Grid(["task", ">tests", ">benchmarks", ""], rows))
-    output.json({"tasks": described} | (msgspec.to_builtins(sheet) if sheet else {}))
+    output.json({"tasks": described} | (msgspec.to_builtins(statement) if statement else {}))
 
 
 def _describe(listing: Listing) -> dict[str, Any]:
@@ -62,17 +61,17 @@ def _describe(listing: Listing) -> dict[str, Any]:
         task = listing.read()
     except InputError as error:
         return known | {"version": None, "tests": 0, "benchmarks": 0, "summary": f"Cannot be read: {error}"}
-    return _row(task, summary_of(task)) | known
+    return _row(statement_of(task)) | known
 
 
-def _row(task: Task | TaskSheet, summary: str) -> dict[str, Any]:
+def _row(task: TaskStatement) -> dict[str, Any]:
     counts = {"tests": len(task.tests), "benchmarks": len(task.benchmarks)}
-    return {"name": task.name, "path": None, "version": task.version, **counts, "summary": summary}
+    return {"name": task.name, "path": None, "version": task.version, **counts, "summary": task.summary}
 
 
-def _sheet(task: str, collections: tuple[Path, ...], server: str | None) -> TaskSheet:
+def _statement(task: str, collections: tuple[Path, ...], server: str | None) -> TaskStatement:
     if not server:
-        return sheet_of(find_task(task, collections))
+        return statement_of(find_task(task, collections))
     with connect(server) as remote:
         return remote.sheet(task)
 
@@ -84,12 +83,12 @@ def _sheet(task: str, collections: tuple[Path, ...], server: str | None) -> Task
 @flags.server
 def starter(task: str, path: Path, collections: tuple[Path, ...], server: str | None) -> None:
     """Write a working entry to start from: by default submission.py, or with - to standard output."""
-    sheet = _sheet(task, collections, server)
-    if sheet.starter is None:
-        raise InputError(f"{sheet.name} has neither a starter nor a baseline.")
-    files = checked_entry(sheet.starter).files
+    statement = _statement(task, collections, server)
+    if statement.starter is None:
+        raise InputError(f"{statement.name} has neither a starter nor a baseline.")
+    files = checked_entry(statement.starter).files
     if len(files) > 1 and path == STANDARD_OUTPUT:
-        raise InputError(f"The starter of {sheet.name} has several files. Give a folder.")
+        raise InputError(f"The starter of {statement.name} has several files. Give a folder.")
     if len(files) > 1:
         targets = {path / name: source for name, source in files.items()}
     else:

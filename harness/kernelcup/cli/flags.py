@@ -21,21 +21,21 @@ class Amount(click.FloatRange):
         return number
 
 
-class Words(click.types.StringParamType):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from kernelcup.formats.text import valid_unicode
+def text(typed: str) -> str:
+    from kernelcup.formats.text import valid_unicode
 
-        return valid_unicode(str(value)).strip()
+    return valid_unicode(typed).strip()
 
 
-class Address(Words):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        # An unset shell variable must not turn a submission into a local run.
-        return super().convert(value, param, ctx) or self.fail("it is empty.", param, ctx)
+def _url(typed: str) -> str:
+    # An unset shell variable must not turn a submission into a local run.
+    if not typed.strip():
+        raise click.BadParameter("it is empty.")
+    return text(typed)
 
 
 POSITIVE = Amount(0, 999_999, min_open=True)
-WORDS = Words()
+WORDS = click.types.FuncParamType(text)
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -95,7 +95,7 @@ workbench = _together(
     click.option("--wrap", metavar="COMMAND", help="Run one case under a tool such as ncu. Unsandboxed."),
 )
 server = click.option(
-    "--server", type=Address(), metavar="URL", help="Ask this server. Your token is $KERNELCUP_TOKEN."
+    "--server", type=_url, metavar="URL", help="Ask this server. Your token is $KERNELCUP_TOKEN."
 )
 scheduler = click.option(
     "--scheduler", metavar="ADDRESS", help="Judge on a Dask cluster, not on this machine."

@@ -12,7 +12,7 @@ from kernelcup.api import Judge
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import make_options
 from kernelcup.cli.output import Output, write
-from kernelcup.gate.checks import Check, Checker
+from kernelcup.gate.checks import Check, Gatekeeper
 from kernelcup.gate.review import exit_code, review
 from kernelcup.gate.snapshots import Repository
 from kernelcup.report.gate import annotations, checks_as_junit, checks_as_markdown, show_checks
@@ -44,8 +44,8 @@ def gate(
     """Fail if an entry that changed since the merge base is rejected, or is clearly slower than before."""
     output, repository = Output(json_path, summary, junit), Repository(Path.cwd())
     with judging_progress() as show, Judge(device=device, store=store_path, on_progress=show) as judge:
-        checker = Checker(judge, make_options(**given), threshold / 100)
-        checks = list(review(repository, base, checker, collections))
+        gatekeeper = Gatekeeper(judge, make_options(**given), threshold / 100)
+        checks = list(review(repository, base, gatekeeper, collections))
     code = exit_code(checks, allow_unverified)
     if os.environ.get("GITHUB_ACTIONS") == "true":
         _show_on_github(output.terminal, checks, code)

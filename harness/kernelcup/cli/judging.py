@@ -97,7 +97,7 @@ def compare(
     if len(subs := subs + unflagged) != 2:
         raise click.UsageError("Give --sub twice: the old entry, then the new.")
     output, options = Output(json_path, inputs=subs), make_options(command=typed_command(), **given)
-    old, new = (_read_or_recall(sub, store_path) for sub in subs)
+    old, new = (_from_path_or_store(sub, store_path) for sub in subs)
     problem = choose_task(task, collections, new.task_hint or old.task_hint)
     with (
         judging_progress() as show,
@@ -110,7 +110,7 @@ def compare(
     sys.exit(min(codes - {0}, default=0))
 
 
-def _read_or_recall(sub: Path, store_path: Path) -> Entry:
+def _from_path_or_store(sub: Path, store_path: Path) -> Entry:
     if sub.exists() or not re.fullmatch(r"[0-9a-fA-F]+", str(sub)):
         return read_entry(sub)
     with Store(store_path) as store:

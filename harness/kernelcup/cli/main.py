@@ -67,7 +67,7 @@ class Commands(click.Group):
             ctx.exit(USAGE_ERROR)
         except ModuleNotFoundError as error:
             advice = (
-                "The client alone has only the commands that take --server; `pip install .` gives the rest."
+                "The client package has only the commands that take --server. `pip install .` adds the rest."
             )
             click.echo(f"Error: This needs {error.name}, which is not installed. {advice}", err=True)
             ctx.exit(USAGE_ERROR)

@@ -13,9 +13,8 @@ from kernelcup.api import Judge
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import make_options
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
-from kernelcup.formats.batches import STANDARD_INPUT, read_batch
 from kernelcup.formats.catalog import find_task
-from kernelcup.formats.sources import Source
+from kernelcup.formats.submissions import STANDARD_INPUT, Source, read_sources
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Mode, Run
 from kernelcup.model.submission import name_key
@@ -25,7 +24,6 @@ from kernelcup.report.sweeps import show_counts, summary_of
 from kernelcup.report.terminal import progress_bar
 from kernelcup.results.ranking import standings
 from kernelcup.results.store import Store, Summary
-from kernelcup.sweep.levels import levels_of
 from kernelcup.sweep.summary import SweepCounts
 
 TOP_ROWS = 5
@@ -57,7 +55,7 @@ def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ..
     problem = None if task is None else find_task(task, collections)
     sources = [STANDARD_INPUT if str(path) == "-" else path for path in paths]
     is_countable = all(path != STANDARD_INPUT and (path.is_file() or path.is_dir()) for path in sources)
-    total = sum(1 for _ in read_batch(sources, given["author_from_folder"])) if is_countable else None
+    total = sum(1 for _ in read_sources(sources, given["author_from_folder"])) if is_countable else None
     if total == 0:
         raise InputError(f"There are no entries in {', '.join(map(str, paths))}.")
     _sweep(problem, collections, sources, total, inputs=sources, **given)
@@ -117,9 +115,9 @@ def _sweep(
     **given: Any,
 ) -> None:
     output, options = Output(json_path, inputs=inputs), make_options(**given)
-    counts, started = SweepCounts(), time.monotonic()
+    counts, started = SweepCounts(collections), time.monotonic()
     with (
-        _json_stream(json_path, counts, collections) as emit,
+        _json_stream(json_path, counts) as emit,
         progress_bar("Starting", estimate=True) as show,
         Judge(task, device=device, store=store_path, tasks=collections) as judge,
     ):
@@ -131,7 +129,7 @@ def _sweep(
                 counts.add(run)
                 emit(run)
                 show(f"{run.name}: {run.verdict}", counts.entries, total)
-    show_counts(output.terminal, counts, levels_of(counts.tasks, collections), time.monotonic() - started)
+    show_counts(output.terminal, counts, time.monotonic() - started)
     if counts.entries and task is None and not any(counted.version for counted in counts.tasks.values()):
         raise InputError("No entry names a task that was found. Give --task, or --tasks for their folder.")
     if len(counts.tasks) == 1:
@@ -143,11 +141,10 @@ def _sweep(
 
 
 @contextlib.contextmanager
-def _json_stream(
-    path: Path | None, counts: SweepCounts, collections: Sequence[Path]
-) -> Iterator[Callable[[Run], object]]:
-    """Written run by run, so that none stays in memory. A sweep that ends early leaves what it has, as whole
-    JSON. One that has nothing leaves the old file.
+def _json_stream(path: Path | None, counts: SweepCounts) -> Iterator[Callable[[Run], object]]:
+    """Writes run by run, so that none stays in memory.
+
+    A sweep that ends early leaves what it has as whole JSON, and one that has nothing leaves the old file.
     """
     if path is None:
         yield lambda run: None
@@ -163,7 +160,7 @@ def _json_stream(
             if not counts.entries and path != STANDARD_OUTPUT:
                 raise
             early_end = error
-        summary = summary_of(counts, levels_of(counts.tasks, collections))
+        summary = summary_of(counts)
         stream.write(b'\n], "summary": ' + msgspec.json.encode(summary) + b"}\n")
     if early_end:
         raise early_end

@@ -9,11 +9,11 @@ import msgspec
 
 from kernelcup.cli import flags
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
-from kernelcup.formats.batches import STANDARD_INPUT
-from kernelcup.formats.catalog import kernelbench_problems
+from kernelcup.formats.catalog import task_names
 from kernelcup.formats.exports import read_runs
 from kernelcup.formats.flashinfer.traces import flashinfer_traces
 from kernelcup.formats.kernelbench.export import kernelbench_files
+from kernelcup.formats.submissions import STANDARD_INPUT
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run
 from kernelcup.report import text
@@ -62,7 +62,7 @@ def _write_lines(path: Path, records: Iterator[object], noun: str) -> None:
 def _write_kernelbench(folder: Path, runs: Iterator[Run], collections: tuple[Path, ...]) -> None:
     if folder == STANDARD_OUTPUT:
         raise click.UsageError("Give a FOLDER for KernelBench's files.")
-    if not (files := dict(kernelbench_files(runs, kernelbench_problems(collections)))):
+    if not (files := dict(kernelbench_files(runs, task_names(collections)))):
         raise InputError("The store has no runs of KernelBench's numbered problems.")
     for name, content in files.items():
         output = Output(folder / name)

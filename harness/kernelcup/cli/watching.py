@@ -24,17 +24,17 @@ REST_PER_READING = 10
 
 
 class Saves:
-    """Goes by what the entry reads as, so it suits every form of entry, editor and file system."""
+    """Notices a save by reading the entry again, which suits every form of entry, editor and file system."""
 
     def __init__(self, path: Path, entry: Entry) -> None:
         self.latest: Entry | str = entry
-        """Or why it cannot be read."""
+        """The entry as it was last saved, or why it cannot be read."""
         self.rest_s = LOOK_S
         self._path = path
         self._seen: Entry | str = entry
 
     def look(self) -> bool:
-        """Whether there is a new one. It must read the same twice, as an editor may be halfway through."""
+        """Tells whether there is a new save. It must read the same twice, as an editor may be writing."""
         started, before = time.monotonic(), self._seen
         try:
             self._seen = read_entry(self._path)

@@ -11,7 +11,7 @@ import msgspec
 
 from kernelcup.contest.messages import Boards, Explanation, History, Order, Record, Status
 from kernelcup.contest.standings import Standings
-from kernelcup.formats.sheets import TaskSheet
+from kernelcup.formats.statements import TaskStatement
 from kernelcup.formats.uploads import MAX_UPLOAD_BYTES
 from kernelcup.model.errors import InputError
 
@@ -49,11 +49,11 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self._http.close()
 
-    def sheets(self) -> list[TaskSheet]:
-        return self._ask(list[TaskSheet], "tasks")
+    def sheets(self) -> list[TaskStatement]:
+        return self._ask(list[TaskStatement], "tasks")
 
-    def sheet(self, task: str) -> TaskSheet:
-        return self._ask(TaskSheet, f"tasks/{quote(task, safe='')}")
+    def sheet(self, task: str) -> TaskStatement:
+        return self._ask(TaskStatement, f"tasks/{quote(task, safe='')}")
 
     def boards(self, task: str | None, every_run: bool = False) -> Boards:
         return self._ask(Boards, "boards", task=task, all=every_run)

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from kernelcup.contest.rules import Contest, Quotas, Schedule, moment
 from kernelcup.formats.catalog import default_collections, find_named, find_task, visible_tasks
-from kernelcup.formats.documents import YamlFile, lenient
 from kernelcup.formats.gpumode.folders import TASK_FILE
 from kernelcup.formats.task_versions import version_of
+from kernelcup.formats.yaml_files import YamlFile, lenient
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.task import Params, Task
 
@@ -53,15 +53,15 @@ def read_contest(path: Path, collections: Sequence[Path] = ()) -> Contest:
     document = YamlFile(path)
     if not isinstance(document.content, dict):
         raise document.error("expected keys such as `name:`, `deadline:` and `tasks:`.")
-    _refuse_unknown_keys(document, document.content, ContestFile)
+    document.refuse_unknown_keys(document.content, ContestFile)
     spec = document.convert(ContestFile)
-    _refuse_unknown_keys(document, document.content.get("limits"), Quotas, "limits")
+    document.refuse_unknown_keys(document.content.get("limits"), Quotas, "limits")
     if not spec.tasks:
         raise document.error("the contest has no tasks.", "tasks")
     tasks: dict[str, Task] = {}
     final_tasks = {}
     for number, listed in enumerate(spec.tasks):
-        _refuse_unknown_keys(document, document.content["tasks"][number], ListedTask, "tasks", number)
+        document.refuse_unknown_keys(document.content["tasks"][number], ListedTask, "tasks", number)
         listed = ListedTask(listed) if isinstance(listed, str) else listed
         try:
             task = _find(listed.task.strip(), path.parent, collections)
@@ -79,13 +79,6 @@ def read_contest(path: Path, collections: Sequence[Path] = ()) -> Contest:
         quotas=spec.limits or Quotas(),
         file=path,
     )
-
-
-def _refuse_unknown_keys(document: YamlFile, given: object, schema: type[Struct], *keys: str | int) -> None:
-    for key in given if isinstance(given, dict) else ():
-        if key not in schema.__struct_fields__:
-            hint = suggestion(str(key), schema.__struct_fields__)
-            raise document.error(f"unknown key `{key}`.{hint}", *keys, key)
 
 
 def _find(given: str, folder: Path, collections: Sequence[Path]) -> Task:

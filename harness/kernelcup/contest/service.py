@@ -14,7 +14,7 @@ from kernelcup.contest.roster import Member, Roster
 from kernelcup.contest.rules import Contest, Phase, Quotas, Reason, Refusal, in_words, moment
 from kernelcup.contest.scoreboard import Scoreboard
 from kernelcup.contest.tickets import Ticket, Tickets
-from kernelcup.formats.sheets import TaskSheet, sheet_of
+from kernelcup.formats.statements import TaskStatement, statement_of
 from kernelcup.formats.uploads import checked_entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Choices, Limits, Options
@@ -36,8 +36,8 @@ class Service:
         self.scoreboard = Scoreboard(contest, store)
         self.dispatcher = Dispatcher(contest, store, judge, limits)
         self._tickets = Tickets(store)
-        self._sheets = {name: sheet_of(task) for name, task in contest.tasks.items()}
-        self._final_sheets = [sheet_of(task) for task in contest.final_tasks.values()]
+        self._sheets = {name: statement_of(task) for name, task in contest.tasks.items()}
+        self._final_sheets = [statement_of(task) for task in contest.final_tasks.values()]
 
     def overview(self) -> Overview:
         return Overview(
@@ -48,10 +48,10 @@ class Service:
             devices=self.capacity.devices,
         )
 
-    def sheets(self, viewer: Member | None) -> list[TaskSheet]:
+    def sheets(self, viewer: Member | None) -> list[TaskStatement]:
         return list(self._current_sheets().values()) if self._sees_tasks(viewer) else []
 
-    def sheet(self, viewer: Member | None, name: str) -> TaskSheet:
+    def sheet(self, viewer: Member | None, name: str) -> TaskStatement:
         if not self._sees_tasks(viewer):
             raise self._not_started()
         return self._current_sheets()[self.contest.task(name).name]
@@ -175,7 +175,7 @@ class Service:
             raise Refusal(Reason.FORBIDDEN, "That run is another team's.")
         return run
 
-    def _current_sheets(self) -> dict[str, TaskSheet]:
+    def _current_sheets(self) -> dict[str, TaskStatement]:
         """With the hidden cases only if these very ones were published: the file may have changed since."""
         shown = {(board.task, board.task_version) for board in self.scoreboard.public().boards}
         return self._sheets | {s.name: s for s in self._final_sheets if (s.name, s.version) in shown}

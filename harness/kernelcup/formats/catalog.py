@@ -6,13 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
-
-from kernelcup.formats.documents import YamlFile
 from kernelcup.formats.entries import is_ignored
 from kernelcup.formats.flashinfer.definitions import SOL_DEFINITION, name_of_definition, read_definition
-from kernelcup.formats.gpumode.folders import TASK_FILE, read_task_folder
-from kernelcup.formats.kernelbench.names import ProblemName, parse_problem
+from kernelcup.formats.gpumode.folders import TASK_FILE, board_names, read_task_folder
 from kernelcup.formats.kernelbench.problems import names_of, problems_in, read_problem, split_settings
 from kernelcup.formats.text import valid_unicode
 from kernelcup.model.errors import InputError, suggestion
@@ -39,17 +35,6 @@ class Listing(NamedTuple):
         return read_task_folder(self.path, self.name) if self.path.is_dir() else read_definition(self.path)
 
 
-class ListedProblem(Struct):
-    directory: str
-    name: str
-
-
-class Competition(Struct):
-    """GPU MODE's list of the problem folders beside it, with the names of their boards."""
-
-    problems: list[ListedProblem]
-
-
 def bundled_tasks() -> Path:
     package = Path(__file__).resolve().parents[1]
     return package / "bundled/tasks" if (package / "bundled").is_dir() else package.parents[1] / "tasks"
@@ -62,7 +47,13 @@ def default_collections() -> list[Path]:
 
 def list_tasks(collection: Path) -> list[Listing]:
     name, settings = split_settings(collection)
-    return [listing.with_settings(settings) for listing in _listings(Path(name))]
+    if not (folder := Path(name)).is_dir():
+        raise InputError(f"{folder} is not a folder.")
+    if (definitions := folder / "definitions").is_dir():
+        paths = filter(Path.is_file, sorted(definitions.rglob("*.json")))
+        return [Listing(path.stem, path, settings=settings) for path in paths]
+    competitions: dict[Path, dict[Path, str]] = {}
+    return [_listing(path, competitions).with_settings(settings) for path in _task_paths(folder, MAX_DEPTH)]
 
 
 def visible_tasks(collections: Sequence[Path]) -> list[Listing]:
@@ -74,22 +65,12 @@ def visible_tasks(collections: Sequence[Path]) -> list[Listing]:
     return list(listings.values())
 
 
-def _listings(collection: Path) -> list[Listing]:
-    if not collection.is_dir():
-        raise InputError(f"{collection} is not a folder.")
-    if (definitions := collection / "definitions").is_dir():
-        return [Listing(path.stem, path) for path in sorted(definitions.rglob("*.json")) if path.is_file()]
-    competitions: dict[Path, dict[Path, str]] = {}
-    return [_listing(path, competitions) for path in _task_paths(collection, MAX_DEPTH)]
-
-
-def kernelbench_problems(collections: Sequence[Path]) -> list[ProblemName]:
-    listings = (listing for collection in collections for listing in list_tasks(collection))
-    return [problem for listing in listings if (problem := parse_problem(listing.name))]
+def task_names(collections: Sequence[Path]) -> list[str]:
+    return [listing.name for collection in collections for listing in list_tasks(collection)]
 
 
 def find_task(given: str | Path, collections: Sequence[Path] = (), hint: str | None = None) -> Task:
-    """`given` is a name, a path, or a name beneath a collection's path. A bare collection takes the hint."""
+    """Takes a name, a path, or a name beneath a collection's path. In a bare collection, finds `hint`."""
     name, settings = split_settings(given)
     try:
         return _locate(name, collections, hint).with_settings(settings).read()
@@ -126,41 +107,33 @@ def _locate(given: str, collections: Sequence[Path], hint: str | None) -> Listin
 
 
 def find_hinted(hint: str | None, collections: Sequence[Path]) -> Task:
-    """The task that an entry's directive names. Only ever a name: an entry must not choose a path."""
+    """Finds the task that an entry's directive names. An entry must never get to choose a path."""
     if hint is None:
         raise InputError("Give a task with --task, or begin the entry with `#!POPCORN leaderboard NAME`.")
     return find_named(hint, [*collections, *default_collections()])
 
 
 def find_named(name: str, collections: Sequence[Path]) -> Task:
-    """Takes no settings from the name, which may be an entry's word."""
+    """Takes no settings from the name, since an entry may have chosen it."""
     return _search(name, collections).read()
 
 
 def _search(name: str, collections: Sequence[Path]) -> Listing:
-    known: list[str] = []
-    for collection in collections:
-        listings = list_tasks(collection)
-        if found := _named(name, listings):
-            return found
+    wanted, known = name.strip().casefold(), []
+    for listings in map(list_tasks, collections):
+        matches = (
+            [listing for listing in listings if listing.name == name]
+            or [listing for listing in listings if listing.name.casefold() == wanted]
+            or [listing for listing in listings if listing.path.name.casefold() == wanted]
+            or [listing for listing in listings if wanted in map(str.casefold, listing.aliases)]
+        )
+        # Each of SOL-ExecBench's examples brings its own copy of its problem.
+        if len(matches) > 1 and len({match.read().version for match in matches}) > 1:
+            raise InputError(f"'{name}' could be {' or '.join(str(m.path) for m in matches)}. Give the path.")
+        if matches:
+            return matches[0]
         known += [listing.name for listing in listings]
     raise InputError(f"There is no task '{name}'.{suggestion(name, known) or ' `tasks` lists them.'}")
-
-
-def _named(name: str, listings: list[Listing]) -> Listing | None:
-    wanted = name.strip().casefold()
-    matches = (
-        [listing for listing in listings if listing.name == name]
-        or [listing for listing in listings if listing.name.casefold() == wanted]
-        or [listing for listing in listings if listing.path.name.casefold() == wanted]
-        or [listing for listing in listings if wanted in map(str.casefold, listing.aliases)]
-    )
-    # Each of SOL-ExecBench's examples brings its own copy of its problem.
-    if len(matches) > 1 and len({match.read().version for match in matches}) > 1:
-        raise InputError(
-            f"'{name}' could be {' or '.join(str(match.path) for match in matches)}. Give the path."
-        )
-    return matches[0] if matches else None
 
 
 def _task_paths(folder: Path, depth: int) -> Iterator[Path]:
@@ -188,17 +161,7 @@ def _listing(path: Path, competitions: dict[Path, dict[Path, str]]) -> Listing:
     resolved = path.resolve()
     for parent in resolved.parents[:2]:
         if parent not in competitions:
-            competitions[parent] = _board_names(parent)
+            competitions[parent] = board_names(parent)
         if name := competitions[parent].get(resolved):
             return Listing(name, path)
     return Listing(valid_unicode(resolved.name), path)
-
-
-def _board_names(folder: Path) -> dict[Path, str]:
-    names: dict[Path, str] = {}
-    for path in sorted(folder.glob("*.yaml")):
-        # Any other YAML file may lie there too.
-        with contextlib.suppress(InputError):
-            for problem in YamlFile(path).convert(Competition).problems:
-                names.setdefault((folder / problem.directory).resolve(), problem.name)
-    return names

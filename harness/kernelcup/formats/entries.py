@@ -36,7 +36,7 @@ _ENTRY_POINT = re.compile(
 _DIRECTIVE = re.compile(r"^[ \t]*(?:#|//)[ \t]*!POPCORN[ \t]+(\w+)[ \t]+(\S.*)", re.I | re.M)
 _FUNCTION = re.compile(r"(.+\.py)::?(\w+)")
 _IMPORT = re.compile(r"^[ \t]*(?:from|import) [^#\n]+", re.M)
-# How a run, or a sweep that has none yet, begins in JSON.
+# This is how a run, or a sweep that has none yet, begins in JSON.
 _OUR_OUTPUT = re.compile(r'"format":\s*\d+,\s*"id":\s*"[0-9a-f]{16}"|\A\{"results": \[\s*\], "summary"')
 
 
@@ -62,7 +62,6 @@ def _read_function(path: Path, function: str) -> Entry:
 
 
 def entry_from_source(source: str, name: str = "submission.py") -> Entry:
-    """One file of Python."""
     main = name if re.fullmatch(r"[^/\\\0]{1,60}\.py", name) else "submission.py"
     files = {main: clean_text(source, name)}
     check_size(files, name)
@@ -89,13 +88,13 @@ def entry_from_files(files: Files, name: str, origin: str) -> Entry:
 
 
 def is_one_entry(folder: Path) -> bool:
-    """Rather than a folder of entries: it has a main file, and no entry point that this one leaves unused."""
+    """Tells one entry from a folder of entries, in which the main file leaves some entry point unused."""
     if any(any(folder.glob(mark)) for mark in EXTENSION_MARKS):
         return True
     main = next((folder / name for name in MAIN_FILES if (folder / name).is_file()), None)
     try:
         if main is None:
-            return _hang_together(folder)
+            return _has_one_entry_point(folder)
         words = set(re.findall(r"\w+", read_text(main)))
         unused = (path for path in folder.glob("*.py") if path != main and path.stem not in words)
         return not any(_ENTRY_POINT.search(read_text(path)) for path in unused if not is_ignored(path.name))
@@ -103,8 +102,8 @@ def is_one_entry(folder: Path) -> bool:
         return False
 
 
-def _hang_together(folder: Path) -> bool:
-    """Whether just one of the sources has an entry point, and would not work without another."""
+def _has_one_entry_point(folder: Path) -> bool:
+    """Tells whether just one of the sources has an entry point, and needs another of them to work."""
     paths = list(itertools.islice(_walk(folder), MAX_SOURCE_FILES + 1))
     if not 1 < len(paths) <= MAX_SOURCE_FILES:
         return False
@@ -126,7 +125,7 @@ def _hang_together(folder: Path) -> bool:
 
 
 def is_our_output(path: Path) -> bool:
-    """Results that `--json` or `export` left among the entries."""
+    """Recognises results that `--json` or `export` left among the entries."""
     return path.suffix.lower() in (".json", ".jsonl") and bool(_OUR_OUTPUT.search(read_opening(path)))
 
 
@@ -159,7 +158,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _hints(source: str) -> dict[str, Any]:
-    """From the `#!POPCORN` lines. As for popcorn-cli, they may stand anywhere, and the last one counts."""
+    """Reads the `#!POPCORN` lines. As for popcorn-cli, they may stand anywhere, and the last one counts."""
     hints: dict[str, Any] = {}
     for keyword, words in _DIRECTIVE.findall(source):
         if keyword.lower() == "leaderboard":

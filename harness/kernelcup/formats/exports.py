@@ -7,15 +7,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from kernelcup.formats.documents import convert, refuse_surrogates
-from kernelcup.formats.records import read_records
+from kernelcup.formats.json_files import convert, read_records, refuse_surrogates
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import RUN_FORMAT, Mode, Run, Verdict, Withdrawal
 from kernelcup.model.upgrade import upgraded
 
+# A sweep's `--json` is one value, however many runs it holds.
+NO_LIMIT = -1
+
 
 def read_runs(path: Path) -> Iterator[tuple[Run, Withdrawal | None]]:
-    for record, origin in read_records(path, document_limit_bytes=math.inf):
+    for record, origin in read_records(path, document_limit_bytes=NO_LIMIT):
         results = record.get("results") if isinstance(record, dict) else None
         for item in results if isinstance(results, list) else [record]:
             yield _read_run(item, origin)

@@ -4,31 +4,26 @@ import ast
 import importlib.util
 import site
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path, PurePosixPath
 
+from kernelcup.formats.task_versions import parse_python
 from kernelcup.model.entry import Entry
 
-# The task's modules, and the judge's own.
+# The task and the judge supply these modules to every entry.
 SUPPLIED = frozenset({"task", "utils", "reference", "submission", "kernelcup"})
 
 OutsideImports = dict[str, Path | None]
-"""By top-level name, where it lies. None where only running the entry would tell."""
+"""Maps a top-level module to where it lies, or to None where only running the entry would tell."""
 
 
 def syntax_nodes(source: str) -> list[ast.AST]:
-    """None of a source that does not parse: its run will say so."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
+    return list(ast.walk(tree)) if (tree := parse_python(source)) else []
 
 
 def imported_names(nodes: Sequence[ast.AST]) -> Iterator[str]:
-    """Dotted, with leading dots if relative. The last part may be an attribute, or `*`."""
+    """Yields dotted names, with leading dots if relative. The last part may be an attribute, or `*`."""
     for node in nodes:
         match node:
             case ast.Import(names):
@@ -43,7 +38,7 @@ def imported_names(nodes: Sequence[ast.AST]) -> Iterator[str]:
 
 
 def outside_imports(entry: Entry, checkouts: Sequence[Path] = ()) -> OutsideImports:
-    """The code that is neither the entry's nor installed, and so can change while its digest does not.
+    """Finds code that is neither the entry's nor installed, and so can change while the entry does not.
 
     What lies in one of the folders `checkouts` counts even if a copy of it is installed.
     """
@@ -80,7 +75,7 @@ def _find(name: str) -> ModuleSpec | None:
 
 
 def _places(spec: ModuleSpec | None) -> list[Path]:
-    """A package's folders, or a module's file."""
+    """Gives a package's folders, or a module's file."""
     if spec is None:
         return []
     names = spec.submodule_search_locations or [spec.origin or ""]

@@ -1,4 +1,4 @@
-"""A task's version: a digest of what it means, which comments and layout leave alone."""
+"""A task's version, which is a digest of its code and settings without their comments and layout."""
 
 import ast
 import warnings
@@ -10,7 +10,7 @@ VERSION_CHARACTERS = 12
 
 def version_of(files: Files, *settings: object) -> str:
     try:
-        digest = digest_of([{name: _meaning(name, text) for name, text in files.items()}, settings])
+        digest = digest_of([{name: _without_layout(name, text) for name, text in files.items()}, settings])
     except (RecursionError, ValueError):
         # Python runs a sum of a thousand terms, or a number of a million digits, and cannot print it.
         digest = digest_of([files, settings])
@@ -18,7 +18,7 @@ def version_of(files: Files, *settings: object) -> str:
 
 
 def parse_python(text: str) -> ast.Module | None:
-    """Parses, and runs nothing. A syntax error is left for the process that imports the file to report."""
+    """Gives None for a syntax error, which is left for the process that imports the file to report."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(text)
@@ -26,13 +26,13 @@ def parse_python(text: str) -> ast.Module | None:
         return None
 
 
-def _meaning(name: str, text: str) -> object:
+def _without_layout(name: str, text: str) -> object:
     tree = parse_python(text) if name.endswith(".py") else None
     return _canonical(tree) if tree else text
 
 
 def _canonical(node: object) -> object:
-    """Unlike `ast.dump`, the same in every version of Python, which keep adding empty fields."""
+    """Spells a tree alike in every version of Python. `ast.dump` shows the empty fields that each adds."""
     if isinstance(node, list):
         return [_canonical(item) for item in node if not _is_docstring(item)]
     if isinstance(node, ast.Constant):

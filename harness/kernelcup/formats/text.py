@@ -1,14 +1,11 @@
-"""Text files, however they were saved."""
+"""Text files as people save them, and the limits on an entry's or a task's sources."""
 
-import codecs
 import contextlib
-import stat
+import json
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from bs4.dammit import UnicodeDammit
-
-from kernelcup.model.entry import Files
+from kernelcup.model.entry import Files, stays_inside
 from kernelcup.model.errors import InputError
 
 MAX_SOURCE_BYTES = 4 << 20
@@ -18,29 +15,26 @@ OPENING_BYTES = 512
 
 def read_text(path: Path, limit_bytes: int = MAX_SOURCE_BYTES) -> str:
     try:
-        if stat.S_ISDIR(path.stat().st_mode):
-            raise InputError(f"{path} is a folder, not a file.")
         with path.open("rb") as stream:
             content = stream.read(limit_bytes + 1)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     if len(content) > limit_bytes:
         raise InputError(f"{path} is over the limit of {limit_bytes // 1024:,} KiB.")
-    return clean_text(decode(content), str(path))
+    return decode(content, str(path))
 
 
 def read_opening(path: Path) -> str:
-    """Enough of a file to tell what kind it is. Empty for a pipe, which can be read only once."""
+    """Reads enough of a file to tell its kind, and nothing of a pipe, which can be read only once."""
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as stream:
-                return decode(stream.read(OPENING_BYTES)).lstrip()
+                opening = stream.read(OPENING_BYTES)
+                return opening.decode(json.detect_encoding(opening), errors="replace").lstrip()
     return ""
 
 
 def read_files(paths: Mapping[str, Path], whole: Path) -> Files:
-    if len(paths) > MAX_SOURCE_FILES:
-        raise InputError(f"{whole} has over {MAX_SOURCE_FILES} source files, which is the limit.")
     files = {}
     for name, path in paths.items():
         files[name] = read_text(path)
@@ -55,16 +49,30 @@ def check_size(files: Files, whole: str) -> None:
         )
 
 
-def decode(content: bytes) -> str:
-    """UTF-16 with its byte order mark, UTF-8, or what Windows editors call ANSI."""
-    # The library would log a complaint about a file that holds no character.
-    if content in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16):
-        return ""
-    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+def checked_files(sources: list[tuple[str, str]], origin: str) -> Files:
+    """Holds sources that arrive with their paths to the rules for those that are read from a folder."""
+    check_size(dict(sources), origin)
+    files: Files = {}
+    for name, content in sources:
+        if not stays_inside(name):
+            raise InputError(f"{origin}: the source path '{name}' leaves its folder.")
+        name = str(PurePosixPath(valid_unicode(name).replace("\\", "/")))
+        if name in files:
+            raise InputError(f"{origin}: the source path '{name}' is given twice.")
+        files[name] = clean_text(content, f"{origin}: {name}")
+    return files
+
+
+def decode(content: bytes, origin: str, first_line: int = 1) -> str:
+    try:
+        return clean_text(content.decode(json.detect_encoding(content)), origin)
+    except UnicodeDecodeError as error:
+        line = first_line + content.count(b"\n", 0, error.start)
+        raise InputError(f"{origin}:{line} is not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def clean_text(text: str, origin: str) -> str:
-    """With no byte order mark, Unix line ends, and nothing that UTF-8 cannot hold."""
+    """Drops the byte order mark, makes the line ends Unix's, and replaces what UTF-8 cannot hold."""
     # DOS ends a file with Ctrl-Z, and some transfers pad it with zeros.
     text = text.lstrip("\ufeff").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:

@@ -13,10 +13,10 @@ from typing import IO
 
 from msgspec.structs import replace
 
-from kernelcup.formats.documents import convert, parse_json
 from kernelcup.formats.entries import SOURCE_SUFFIXES, entry_from_files, entry_from_source, is_ignored
-from kernelcup.formats.flashinfer.solutions import Solution, checked_files, entry_from_solution
-from kernelcup.formats.text import MAX_SOURCE_BYTES, clean_text, decode, valid_unicode
+from kernelcup.formats.flashinfer.solutions import Solution, entry_from_solution
+from kernelcup.formats.json_files import convert, parse_json
+from kernelcup.formats.text import MAX_SOURCE_BYTES, checked_files, decode, valid_unicode
 from kernelcup.model.entry import COMPILED_SUFFIXES, Entry, stays_inside
 from kernelcup.model.errors import InputError
 
@@ -24,28 +24,28 @@ MAX_UPLOAD_BYTES = 4 * MAX_SOURCE_BYTES
 MAX_MEMBERS = 2000
 MAX_NAME_CHARACTERS = 200
 
-Member = tuple[str, Callable[[], IO[bytes] | None]]
+ArchivedFile = tuple[str, Callable[[], IO[bytes] | None]]
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
 def read_upload(file_name: str, content: bytes) -> Entry:
-    """A source file, a FlashInfer solution, or a folder as a zip or a tar, which may be gzipped."""
+    """Reads a source file, a FlashInfer solution, or a folder as a zip or a tar, which may be gzipped."""
     name = valid_unicode(PurePosixPath(file_name.replace("\\", "/")).name)[-MAX_NAME_CHARACTERS:]
     name = name or "submission.py"
     if content.startswith((b"PK\3\4", b"PK\5\6")):
         return _unpacked(name, _zip_members(content, name))
     if content.startswith(b"\x1f\x8b") or content[257:263] in (b"ustar\0", b"ustar "):
         return _unpacked(name, _tar_members(content, name))
-    text = clean_text(decode(content), name)
+    text = decode(content, name)
     if name.lower().endswith(".json"):
-        return entry_from_solution(convert(parse_json(text, name, first_line=1), Solution, name), name)
+        return entry_from_solution(convert(parse_json(text, name), Solution, name), name)
     if name.endswith(COMPILED_SUFFIXES):
         return entry_from_files({name: text}, name, name)
     return entry_from_source(text, name)
 
 
 def checked_entry(entry: Entry) -> Entry:
-    """Held to what this program's own readers give, since any client may have made it."""
+    """Holds an entry to the rules of our own readers, since any client may have made it."""
     name, paths = entry.name[:MAX_NAME_CHARACTERS], [*entry.files, *entry.assets]
     for path in paths:
         _check_path(path, name)
@@ -67,7 +67,7 @@ def _check_path(path: str, name: str) -> None:
         raise InputError(f"{name}: the path '{path}' leaves its folder.")
 
 
-def _unpacked(name: str, members: Iterator[Member]) -> Entry:
+def _unpacked(name: str, members: Iterator[ArchivedFile]) -> Entry:
     sources, left_bytes = [], MAX_SOURCE_BYTES
     try:
         for count, (path, opened) in enumerate(members, 1):
@@ -83,7 +83,7 @@ def _unpacked(name: str, members: Iterator[Member]) -> Entry:
                 content = file.read(left_bytes + 1)
                 if (left_bytes := left_bytes - len(content)) < 0:
                     raise InputError(f"{name} unpacks to over the limit of {MAX_SOURCE_BYTES >> 20} MiB.")
-                sources.append((place.parts, decode(content)))
+                sources.append((place.parts, decode(content, f"{name}: {path}")))
     except _DAMAGE as error:
         raise InputError(f"{name} cannot be unpacked: {error}.") from None
     # Most tools pack the folder itself, not its contents.
@@ -93,7 +93,7 @@ def _unpacked(name: str, members: Iterator[Member]) -> Entry:
     return entry_from_files(files, name, name)
 
 
-def _zip_members(content: bytes, name: str) -> Iterator[Member]:
+def _zip_members(content: bytes, name: str) -> Iterator[ArchivedFile]:
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         for member in archive.infolist():
             if stat.S_ISLNK(member.external_attr >> 16):
@@ -105,7 +105,7 @@ def _zip_members(content: bytes, name: str) -> Iterator[Member]:
                 yield member.filename, partial(archive.open, member)
 
 
-def _tar_members(content: bytes, name: str) -> Iterator[Member]:
+def _tar_members(content: bytes, name: str) -> Iterator[ArchivedFile]:
     if content.startswith(b"\x1f\x8b"):
         content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_UPLOAD_BYTES + 1)
         if len(content) > MAX_UPLOAD_BYTES:

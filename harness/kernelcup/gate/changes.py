@@ -2,28 +2,28 @@
 
 import difflib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelcup.formats.entries import ENTRY_SUFFIXES, is_ignored, read_entry
-from kernelcup.gate.snapshots import ENTRY_ROOTS
+from kernelcup.gate.snapshots import ENTRY_ROOTS, read_or_explain
 from kernelcup.model.entry import Entry
-from kernelcup.model.errors import InputError
 
-# The share of lines that a renamed entry keeps, as git has it.
+# As in git, an entry counts as renamed if it keeps this share of its lines.
 RENAME_SIMILARITY = 0.5
 
 Entries = dict[str, Entry | str]
-"""By path: an entry, or why it cannot be read."""
+"""Maps a path to its entry, or to the reason why that cannot be read."""
 IsTouched = Callable[[Entry], bool]
-"""Whether an entry must be checked although its own files are as they were."""
+"""Tells whether an entry must be checked although its own files are as they were."""
 
 
 class Change(NamedTuple):
     path: str
     new: Entry | str | None
-    """None if it was deleted."""
-    old: Entry | None = None
+    """The entry, or why it cannot be read, or None if it was deleted."""
+    old: Entry | str | None = None
     old_path: str | None = None
     is_dropped: bool = False
     """The change no longer declares it, so its function may be gone."""
@@ -34,7 +34,7 @@ def task_folders(snapshot: Path, *roots: str) -> set[str]:
 
 
 def strays(snapshot: Path) -> set[str]:
-    """Scripts beside the tasks' folders, which no task would judge."""
+    """Finds scripts that lie beside the tasks' folders, where no task would judge them."""
     paths = (path for root in ENTRY_ROOTS for path in _children(snapshot / root))
     return {
         f"{path.parent.name}/{path.name}" for path in paths if path.suffix == ".py" and path.stem[0] != "_"
@@ -45,11 +45,9 @@ def entries_of(snapshot: Path, task: str) -> Entries:
     entries: Entries = {}
     for path in (path for root in ENTRY_ROOTS for path in _children(snapshot / root / task)):
         if any(file.suffix.lower() in ENTRY_SUFFIXES for file in [path, *path.rglob("*")]):
-            key = path.relative_to(snapshot).as_posix()
-            try:
-                entries[key] = read_entry(path)
-            except InputError as error:
-                entries[key] = str(error).replace(f"{snapshot}/", "")
+            entries[path.relative_to(snapshot).as_posix()] = read_or_explain(
+                snapshot, partial(read_entry, path)
+            )
     return entries
 
 
@@ -61,7 +59,7 @@ def changes_between(before: Entries, after: Entries, is_touched: IsTouched) -> l
         old = before.get(old_path or "")
         gone.pop(old_path or "", None)
         if new != old or (isinstance(new, Entry) and is_touched(new)):
-            changes.append(Change(path, new, old if isinstance(old, Entry) else None, old_path))
+            changes.append(Change(path, new, old, old_path))
     return changes + [Change(path, None) for path in gone]
 
 

@@ -2,26 +2,27 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from kernelcup.formats.catalog import bundled_tasks, find_named
+from kernelcup.formats.functions.libraries import PROSE_SUFFIXES
 from kernelcup.formats.gpumode.folders import TASK_FILE, read_task_folder
+from kernelcup.formats.imports import OutsideImports, describe_outside, outside_imports
 from kernelcup.formats.text import valid_unicode
 from kernelcup.gate.changes import Change, changes_between, entries_of, strays, task_folders
-from kernelcup.gate.checks import Check, Checker, not_vouched_for
-from kernelcup.gate.library import Library
-from kernelcup.gate.outside import Outside
-from kernelcup.gate.snapshots import ROOTS, TASKS, Repository, Snapshots, escaping_links
-from kernelcup.gate.table import PROJECT_FILE, declared_in
+from kernelcup.gate.checks import Check, Gatekeeper
+from kernelcup.gate.library import PROJECT_FILE, Library, declared_in
+from kernelcup.gate.snapshots import ROOTS, TASKS, Repository, Snapshots, escaping_links, read_or_explain
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.task import Task
 
 
 def review(
-    repository: Repository, base: str, checker: Checker, collections: Sequence[Path]
+    repository: Repository, base: str, gatekeeper: Gatekeeper, collections: Sequence[Path]
 ) -> Iterator[Check]:
     tip, fork = repository.base_and_fork(base)
     with tempfile.TemporaryDirectory(prefix="kernelcup-") as name:
@@ -41,8 +42,9 @@ def review(
                 change=repository.copy_working_tree(folder / "whole-change"),
             )
         searched = _in_order_of_trust(inner, snapshots.base)
-        library, outside = Library(snapshots, trees), Outside(repository, fork)
-        for check in _Review(snapshots, library, outside, checker, searched).checks():
+        edited = [path for path in repository.changed_since(fork) if path.suffix not in PROSE_SUFFIXES]
+        library = Library(snapshots, trees)
+        for check in _Review(repository.root, edited, snapshots, library, gatekeeper, searched).checks():
             yield _presentable(check, snapshots)
 
 
@@ -79,86 +81,104 @@ def _remove_escaping_links(snapshots: Snapshots) -> Iterator[Check]:
         path = link.relative_to(snapshots.change)
         if not (snapshots.fork / path).is_symlink() or (snapshots.fork / path).readlink() != link.readlink():
             summary = "a link that leaves the tasks and entries"
-            yield Check(path=valid_unicode(str(path)), status="failed", summary=summary)
+            yield Check(valid_unicode(str(path)), "failed", summary)
         link.unlink()
     for link in escaping_links(snapshots.fork):
         link.unlink()
 
 
+@dataclass
 class _Review:
-    def __init__(
-        self,
-        snapshots: Snapshots,
-        library: Library,
-        outside: Outside,
-        checker: Checker,
-        collections: list[Path],
-    ) -> None:
-        self._snapshots, self._library, self._outside = snapshots, library, outside
-        self._checker, self._collections = checker, collections
+    root: Path
+    edited: list[Path]
+    """The files of the working tree that the change touched, other than prose."""
+    snapshots: Snapshots
+    library: Library
+    gatekeeper: Gatekeeper
+    collections: list[Path]
 
     def checks(self) -> Iterator[Check]:
-        _, fork, change = self._snapshots
+        _, fork, change = self.snapshots
         for stray in sorted(strays(change) - strays(fork)):
-            yield Check(path=stray, status="failed", summary="an entry must lie in the folder of its task")
-        if fault := self._library.fault:
-            yield Check(path=PROJECT_FILE, status="failed", summary="unreadable", details=fault)
-        for name in sorted(task_folders(change, *ROOTS) | task_folders(fork, *ROOTS) | self._library.tasks):
+            yield Check(stray, "failed", "an entry must lie in the folder of its task")
+        if fault := self.library.fault:
+            yield Check(PROJECT_FILE, "failed", "unreadable", fault)
+        for name in sorted(task_folders(change, *ROOTS) | task_folders(fork, *ROOTS) | self.library.tasks):
             yield from self._task(name)
 
     def _task(self, name: str) -> Iterator[Check]:
         path = f"{TASKS}/{name}"
-        base, fork, proposed = (_task_in(snapshot, name) for snapshot in self._snapshots)
-        judging = base if isinstance(base, Task) else _task_named(name, self._collections)
-        changed = proposed if isinstance(proposed, Task) and _meaning(proposed) != _meaning(fork) else None
+        base, fork, proposed = (_task_in(snapshot, name) for snapshot in self.snapshots)
+        judging = base if isinstance(base, Task) else _task_named(name, self.collections)
+        changed = proposed if isinstance(proposed, Task) and _demands(proposed) != _demands(fork) else None
         if changed:
-            yield self._checker.task(path, changed, "a changed task" if judging else "a new task")
+            yield self.gatekeeper.task(path, changed, "a changed task" if judging else "a new task")
         elif isinstance(proposed, str) and proposed != fork:
-            yield Check(path=path, status="failed", summary="unreadable", details=proposed)
+            yield Check(path, "failed", "unreadable", proposed)
         elif proposed is None and fork is not None:
-            yield Check(path=path, status="deleted", summary="deleted")
+            yield Check(path, "deleted", "deleted")
 
         def is_touched(entry: Entry) -> bool:
-            return changed is not None or self._outside.may_have_changed(entry)
+            return changed is not None or self._imports_edited_code(entry)
 
-        before, after = entries_of(self._snapshots.fork, name), entries_of(self._snapshots.change, name)
-        for change in [*changes_between(before, after, is_touched), *self._library.changes(name, is_touched)]:
+        before, after = entries_of(self.snapshots.fork, name), entries_of(self.snapshots.change, name)
+        for change in [*changes_between(before, after, is_touched), *self.library.changes(name, is_touched)]:
             check = self._entry(change, name, judging, changed)
-            if check.status == "passed" and (imports := self._outside.imports(change.old, change.new)):
-                check = not_vouched_for(check, imports)
+            if check.status == "passed" and (imports := self._outside_imports(change.old, change.new)):
+                check = _not_vouched_for(check, imports)
             yield check
 
     def _entry(self, change: Change, name: str, judging: Task | None, changed: Task | None) -> Check:
         if judging:
-            return self._checker.entry(change, judging, changed)
+            return self.gatekeeper.entry(change, judging, changed)
         if changed:
-            check = self._checker.entry(change, changed, None)
+            check = self.gatekeeper.entry(change, changed, None)
             return replace(check, summary=f"{check.summary} (by a new task)")
         if change.new is None:
-            return Check(path=change.path, status="deleted", summary="deleted")
-        return Check(path=change.path, status="failed", summary=f"there is no task '{name}' to judge it")
+            return Check(change.path, "deleted", "deleted")
+        return Check(change.path, "failed", f"there is no task '{name}' to judge it")
+
+    def _outside_imports(self, *revisions: Entry | str | None) -> OutsideImports:
+        # `pip install .` leaves a copy of the working tree among the installed packages.
+        checkouts = [self.root, self.root / "src"]
+        entries = (entry for entry in revisions if isinstance(entry, Entry))
+        return {name: place for entry in entries for name, place in outside_imports(entry, checkouts).items()}
+
+    def _imports_edited_code(self, entry: Entry) -> bool:
+        """What it imports may import more in turn, so every edit counts but those to tasks and entries."""
+        return any(
+            path.relative_to(self.root).parts[0] not in ROOTS or (place and path.is_relative_to(place))
+            for place in self._outside_imports(entry).values()
+            if not place or self.root in place.parents
+            for path in self.edited
+        )
+
+
+def _not_vouched_for(check: Check, outside: OutsideImports) -> Check:
+    """Both revisions ran with one and the same copy of that code, so a pass says nothing about it."""
+    details = (
+        f"The entry {describe_outside(outside)}. The gate cannot tell what the change did to that. "
+        "Declare the library's function in pyproject.toml, under [[tool.kernelcup.entries]]."
+    )
+    summary = f"accepted, but it imports {', '.join(outside)} from outside itself"
+    return Check(check.path, "unverified", summary, details, check.run)
 
 
 def _task_in(snapshot: Path, name: str) -> Task | str | None:
-    """The task, or why it cannot be read, or None where there is none."""
-    folder = snapshot / TASKS / name
-    try:
-        return (
-            read_task_folder(folder, valid_unicode(name), snapshot)
-            if (folder / TASK_FILE).is_file()
-            else None
-        )
-    except InputError as error:
-        return str(error).replace(f"{snapshot}/", "")
+    """Gives the task, or why it cannot be read, or None where there is none."""
+    if not ((folder := snapshot / TASKS / name) / TASK_FILE).is_file():
+        return None
+    return read_or_explain(snapshot, lambda: read_task_folder(folder, valid_unicode(name), snapshot))
 
 
 def _task_named(name: str, collections: list[Path]) -> Task | None:
-    """As --task would find it, in any letter case."""
+    """Finds a task as --task would, in any letter case."""
     try:
         return find_named(name, [collection for collection in collections if collection.is_dir()])
     except InputError:
         return None
 
 
-def _meaning(task: Task | str | None) -> object:
+def _demands(task: Task | str | None) -> object:
+    """Picks out the parts of a task that can change a verdict."""
     return (task.version, task.timeouts_s, task.unsupported) if isinstance(task, Task) else task

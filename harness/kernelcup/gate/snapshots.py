@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kernelcup.model.errors import InputError
+
+Content = TypeVar("Content")
 
 TASKS = "tasks"
 ENTRY_ROOTS = ("submissions", "reference")
@@ -16,9 +18,9 @@ ROOTS = (TASKS, *ENTRY_ROOTS)
 
 class Snapshots(NamedTuple):
     base: Path
-    """Its tasks and its table are the ones that judge."""
+    """The branch that the change would be merged into. Its tasks and its declarations are what judges."""
     fork: Path
-    """Where the change began: its entries are the earlier revisions."""
+    """The commit where the change began, whose entries are the earlier revisions."""
     change: Path
 
 
@@ -28,7 +30,7 @@ class Repository:
         self.root = Path(self._git("rev-parse", "--show-toplevel").removesuffix("\n"))
 
     def base_and_fork(self, base: str) -> tuple[str, str]:
-        """The base's commit, and the last one that HEAD shares with it."""
+        """Finds the base's commit, and the last one that HEAD shares with it."""
         is_shallow = self._git("rev-parse", "--is-shallow-repository").strip() == "true"
         try:
             tip = self._git("rev-parse", "--verify", "--end-of-options", f"{base}^{{commit}}").strip()
@@ -44,13 +46,13 @@ class Repository:
             ) from None
 
     def changed_since(self, commit: str) -> list[Path]:
-        """Uncommitted work too."""
+        """Lists the files that differ from the commit, whether or not the change is committed."""
         names = self._git("diff", "-z", "--name-only", "--no-renames", commit, "--")
         names += self._git("ls-files", "-z", "--others", "--exclude-standard")
         return [self.root / name for name in names.split("\0") if name]
 
     def copy_commit(self, commit: str, folder: Path, paths: Sequence[str] = ()) -> Path:
-        """With no `paths`, all of it."""
+        """Copies the whole commit, unless `paths` are given."""
         folder.mkdir()
         # The user's index stays as it is, and the change's .gitattributes cannot garble these files.
         apart = {"GIT_INDEX_FILE": str(folder.with_suffix(".index")), "GIT_WORK_TREE": str(folder)}
@@ -60,7 +62,7 @@ class Repository:
         return folder
 
     def copy_working_tree(self, folder: Path, paths: Sequence[str] = ()) -> Path:
-        """Uncommitted work too, less what git ignores."""
+        """Copies uncommitted work too, but not what git ignores."""
         folder.mkdir()
         names = self._git("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *paths)
         for name in set(filter(None, names.split("\0"))):
@@ -86,8 +88,16 @@ class Repository:
         return os.fsdecode(result.stdout)
 
 
+def read_or_explain(snapshot: Path, read: Callable[[], Content]) -> Content | str:
+    """Gives what was read, or why it cannot be read, with paths as they are in the repository."""
+    try:
+        return read()
+    except InputError as error:
+        return str(error).replace(f"{snapshot}/", "")
+
+
 def escaping_links(snapshot: Path) -> list[Path]:
-    """A change could use one to have any file on the machine read, and quoted in an error."""
+    """Finds links that lead outside, by which a change could have any file quoted in an error."""
     paths = (Path(parent, name) for parent, folders, files in os.walk(snapshot) for name in folders + files)
     links = (path for path in paths if path.is_symlink())
     return sorted(link for link in links if not Path(os.path.realpath(link)).is_relative_to(snapshot))

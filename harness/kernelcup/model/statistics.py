@@ -61,3 +61,14 @@ def score_estimate(cases: Sequence[Estimate], ranking_by: RankingBy) -> Estimate
         errors = [scale * case.relative_error for scale, case in zip(scales, cases, strict=True)]
         error = math.hypot(*errors) / len(cases)
     return Estimate(value, value - error, value + error)
+
+
+def pass_at_k(counts: Sequence[tuple[int, int]], largest_k: int = 100) -> dict[int, float]:
+    """The chance that one of k entries drawn from a task's is correct, as a mean over the tasks.
+
+    `counts` has each task's entries, and how many are correct. A draw fails if it takes only wrong ones.
+    """
+    return {
+        k: statistics.fmean(1 - math.comb(count - right, k) / math.comb(count, k) for count, right in counts)
+        for k in range(1, min(min((count for count, _ in counts), default=0), largest_k) + 1)
+    }

@@ -4,19 +4,20 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from kernelcup.formats.kernelbench.summary import SPEEDUPS, Level
 from kernelcup.model.run import Verdict
+from kernelcup.model.statistics import pass_at_k
 from kernelcup.report import text
 from kernelcup.report.terminal import Grid, Terminal
-from kernelcup.sweep.levels import SPEEDUPS, Level
-from kernelcup.sweep.summary import FAST_P_SPEEDUPS, SweepCounts, TaskCounts, fast_p, pass_at_k
+from kernelcup.sweep.summary import FAST_P_SPEEDUPS, SweepCounts, TaskCounts, fast_p
 
 COMMONEST_ERRORS = 5
 SHOWN_K = (1, 5, 10, 100)
 SHOWN_TASKS = 20
 
 
-def show_counts(terminal: Terminal, counts: SweepCounts, levels: dict[str, Level], duration_s: float) -> None:
-    summary = _summary(counts.tasks.values())
+def show_counts(terminal: Terminal, counts: SweepCounts, duration_s: float) -> None:
+    summary, levels = _summary(counts.tasks.values()), counts.levels()
     verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in summary["verdicts"].items())
     terminal.line(
         f"{text.counted(counts.entries, 'entry', 'entries')} in {duration_s:,.0f} s: {verdicts}", "bold"
@@ -28,8 +29,8 @@ def show_counts(terminal: Terminal, counts: SweepCounts, levels: dict[str, Level
         shares = [f"fast_{p} {share:.0%}" for p, share in summary["fast_p"].items() if float(p) in shown]
         shares += [f"pass@{k} {share:.0%}" for k, share in summary["pass_at_k"].items() if int(k) in SHOWN_K]
         terminal.line(", ".join(shares))
-    if counts.recalled:
-        terminal.line(f"The store had the results of {counts.recalled:,} already. --again judges them anew.")
+    if counts.reused:
+        terminal.line(f"The store had the results of {counts.reused:,} already. --again judges them anew.")
     if is_by_level:
         terminal.line()
         _show_levels(terminal, levels, _measured(SPEEDUPS, counts))
@@ -42,10 +43,11 @@ def show_counts(terminal: Terminal, counts: SweepCounts, levels: dict[str, Level
         terminal.table(Grid([">count", "commonest errors"], rows))
 
 
-def summary_of(counts: SweepCounts, levels: dict[str, Level]) -> dict[str, Any]:
+def summary_of(counts: SweepCounts) -> dict[str, Any]:
     by_task = {name: _summary([task]) for name, task in counts.tasks.items()}
     by_level = {
-        name: level._asdict() | _shares(level.fast_p, level.pass_at_k) for name, level in levels.items()
+        name: level._asdict() | _shares(level.fast_p, level.pass_at_k)
+        for name, level in counts.levels().items()
     }
     return _summary(counts.tasks.values()) | {"tasks": by_task, "levels": by_level}
 
@@ -95,7 +97,9 @@ def _summary(tasks: Collection[TaskCounts]) -> dict[str, Any]:
     return {
         "verdicts": dict(verdicts.most_common()),
         "errors": dict(errors.most_common(COMMONEST_ERRORS)),
-        **_shares(fast_p(found), pass_at_k(found)),
+        **_shares(
+            fast_p(found), pass_at_k([(t.verdicts.total(), t.verdicts[Verdict.ACCEPTED]) for t in found])
+        ),
     }
 
 

@@ -14,7 +14,7 @@ from kernelcup.model.run import Verdict
 from kernelcup.model.task import describe_params
 from kernelcup.report.html import charts, macro, templates
 from kernelcup.report.runs import case_grid, profile_grid
-from kernelcup.report.sheets import SCORES, case_grids
+from kernelcup.report.statements import SCORES, case_grids
 from kernelcup.report.terminal import STAGES
 from kernelcup.results.ranking import Board, Row
 

@@ -15,7 +15,7 @@ from kernelcup.contest.messages import Boards, Explanation, History, Order, Over
 from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.contest.standings import Results, Standings
-from kernelcup.formats.sheets import TaskSheet
+from kernelcup.formats.statements import TaskStatement
 from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
 from kernelcup.server.exchanges import as_json, service_of, submit
@@ -63,13 +63,13 @@ def contest(request: Request) -> Response:
     return as_json(service_of(request).overview())
 
 
-@router.get("/api/tasks", openapi_extra=_shape(list[TaskSheet], needs_token=False))
+@router.get("/api/tasks", openapi_extra=_shape(list[TaskStatement], needs_token=False))
 def tasks(request: Request) -> Response:
     """Every task, from the start on."""
     return as_json(service_of(request).sheets(_viewer(request)))
 
 
-@router.get("/api/tasks/{name:path}", openapi_extra=_shape(TaskSheet, needs_token=False))
+@router.get("/api/tasks/{name:path}", openapi_extra=_shape(TaskStatement, needs_token=False))
 def task(request: Request, name: str) -> Response:
     """A task's description, public cases, tolerance and starter."""
     return as_json(service_of(request).sheet(_viewer(request), name))

@@ -47,7 +47,7 @@ class ClusterPool:
 
     @property
     def device_count(self) -> int:
-        # Asked every time, since workers come and go.
+        # The scheduler is asked every time, since workers come and go.
         return len(self._client.nthreads())
 
     @property
@@ -102,9 +102,9 @@ class ClusterPool:
 
 @functools.cache
 def _own_queue(choice: str) -> DeviceQueue:
-    """Lives as long as the Dask worker, and its processes end when that does."""
+    """The queue lives as long as the Dask worker, and its processes end when the worker does."""
     device = find_devices(choice)[0]
-    # Unless it was given cores of its own, it shares the machine's with a worker for each other GPU.
+    # A worker that was given no cores of its own shares the machine's with the other GPUs' workers.
     is_sharing = device.is_gpu and len(os.sched_getaffinity(0)) == os.cpu_count()
     return DeviceQueue(device, devices_in_all=pynvml.nvmlDeviceGetCount() if is_sharing else 1)
 
@@ -118,7 +118,7 @@ async def _timers_and_builders(device: str) -> tuple[set[Timer], int]:
 def _judge(request: Request, device: str) -> Run:
     worker, judging = get_worker(), LocalPool([_own_queue(device)]).submit(request)
     job = worker.state.tasks[worker.get_current_task()]
-    # Frees the worker's one thread for the next entry, which is built while this one waits or is judged.
+    # This frees the worker's one thread for the next entry, which is built while this one is judged.
     secede()
     while not wait([judging], CHECK_S).done:
         if job.state == "cancelled":

@@ -13,8 +13,8 @@ from kernelcup.results.store import Store
 from kernelcup.sweep.pool import Pool
 from kernelcup.sweep.reuse import KnownRuns
 
-Source = tuple[str, str, str]
-"""A task's name and version, and an entry's digest."""
+JobKey = tuple[str, str, str]
+"""Entries that share a task's name, its version and their own digest are judged only once."""
 
 
 @dataclass
@@ -31,11 +31,11 @@ class Sweep:
         self._pool, self._store = pool, store
         self._known = KnownRuns(store, pool.timers, again)
         self._places: deque[Place] = deque()
-        self._judging: dict[Future[Run], Source] = {}
-        self._waiting: dict[Source, list[tuple[Request, Place]]] = {}
+        self._judging: dict[Future[Run], JobKey] = {}
+        self._waiting: dict[JobKey, list[tuple[Request, Place]]] = {}
 
     def run(self, items: Iterable[Request | Run]) -> Iterator[Run]:
-        """One run for each item. An item that is a run already has no task, and is not saved."""
+        """Yields a run for each item. An item that is already a run found no task, and is not saved."""
         try:
             for item in items:
                 self._admit(item)
@@ -54,7 +54,7 @@ class Sweep:
             place.without_task = item
             return
         task, submission, choices, _ = item
-        if run_id := self._known.recall(item):
+        if run_id := self._known.reuse(item):
             place.run_id = run_id
         elif submission.unreadable:
             failure = Failure(Cause.UNREADABLE, submission.unreadable)
@@ -62,9 +62,9 @@ class Sweep:
                 unjudged_run(submission, choices, failure, task.name, task.version), item
             )
         else:
-            if (source := (task.name, task.version, submission.entry.digest)) not in self._waiting:
-                self._judging[self._pool.submit(item)] = source
-            self._waiting.setdefault(source, []).append((item, place))
+            if (key := (task.name, task.version, submission.entry.digest)) not in self._waiting:
+                self._judging[self._pool.submit(item)] = key
+            self._waiting.setdefault(key, []).append((item, place))
 
     def _collect(self, block: bool) -> None:
         done, _ = wait(self._judging, timeout=None if block else 0, return_when=FIRST_COMPLETED)

@@ -57,7 +57,7 @@ class LocalPool:
 
 
 def _judge(request: Request, executor: Executor, caller: Caller) -> Run:
-    """What is wrong usage for a single run must not end a sweep of other tasks too."""
+    """A task without cases is wrong usage in a single run, but must not end a sweep of other tasks."""
     task, submission, choices, _ = request
     if any(task.cases(executor.device.is_gpu)):
         return judge_one(request, executor, caller)

@@ -25,7 +25,7 @@ class TaskChooser:
         self._find = functools.lru_cache(KEPT_TASKS)(self._look_up)
 
     def request(self, submission: Submission) -> Request | Run:
-        """An entry without a task fails alone."""
+        """Gives a failed run for an entry whose task is not found, so that the sweep goes on."""
         choices, named = self._options.choices, submission.task
         # A sample that cannot be read still counts against its problem.
         hint = submission.entry.task_hint or task_hint_in(submission.entry.name)

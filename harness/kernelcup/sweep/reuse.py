@@ -23,8 +23,8 @@ class KnownRuns:
         self._began = now()
         self._own_altered: set[str] = set()
 
-    def recall(self, request: Request) -> str | None:
-        """The entry's own earlier run, or one that is lent by another entry of the same source."""
+    def reuse(self, request: Request) -> str | None:
+        """Finds the entry's own earlier run, or saves a copy of one that the same source got before."""
         task, submission, choices, _ = request
         with self._store.database.transaction():
             if own := self._own(request):

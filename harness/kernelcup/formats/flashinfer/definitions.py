@@ -11,9 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from kernelcup.formats.documents import convert, read_json, refuse_surrogates
 from kernelcup.formats.flashinfer.schema import CustomInput, Definition, StoredInput, Workload
-from kernelcup.formats.records import read_records
+from kernelcup.formats.json_files import convert, read_json, read_records, refuse_surrogates
 from kernelcup.formats.task_versions import version_of
 from kernelcup.formats.text import check_size, clean_text, valid_unicode
 from kernelcup.model.entry import Entry, digest_of, stays_inside
@@ -42,7 +41,7 @@ output_names = _problem.output_names
 
 
 class Heading(Struct):
-    """What tells a definition from other JSON."""
+    """These keys tell a definition from other JSON."""
 
     name: str
     axes: object
@@ -126,7 +125,7 @@ def _signature(definition: Definition, is_sol: bool) -> list[object]:
 
 
 def _sol_workloads(definition: Definition, file: Path) -> list[Workload]:
-    """Theirs are bare, where FlashInfer's name their definition."""
+    """SOL-ExecBench's workloads stand alone, whereas FlashInfer's name their definition."""
     return [
         _workload(record | {"tolerance": record.get("tolerance") or {}}, definition, origin)
         for record, origin in _objects([file] if file.is_file() else [])
@@ -135,7 +134,7 @@ def _sol_workloads(definition: Definition, file: Path) -> list[Workload]:
 
 
 def _workloads(definition: Definition, path: Path, dataset: Path | None) -> list[Workload]:
-    """From the dataset's `workloads`, else from its traces, where older datasets keep them."""
+    """Looks in the dataset's `workloads`, and then in its traces, where older datasets keep them."""
     folders = [dataset / "workloads", dataset / "traces"] if dataset else []
     for pattern in ("*.jsonl", "*.json"):
         for found in [*(folder.rglob(pattern) for folder in folders), path.parent.glob(pattern)]:
@@ -167,7 +166,10 @@ def _objects(files: list[Path]) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def _workload(given: Any, definition: Definition, origin: str) -> Workload:
-    workload = convert(_with_input_types(given), Workload, origin)
+    if isinstance(given, dict) and isinstance(inputs := given.get("inputs"), dict):
+        for spec in filter(lambda value: isinstance(value, dict), inputs.values()):
+            spec.setdefault("type", "random")
+    workload = convert(given, Workload, origin)
     refuse_surrogates(workload, origin)
     try:
         definition.sizes(workload.axes)
@@ -184,13 +186,6 @@ def _workload(given: Any, definition: Definition, origin: str) -> Workload:
     return workload
 
 
-def _with_input_types(workload: Any) -> Any:
-    if isinstance(workload, dict) and isinstance(inputs := workload.get("inputs"), dict):
-        for given in filter(lambda value: isinstance(value, dict), inputs.values()):
-            given.setdefault("type", "random")
-    return workload
-
-
 def _stored_names(workloads: list[Workload], path: Path) -> list[str]:
     names = {
         given.path for load in workloads for given in load.inputs.values() if isinstance(given, StoredInput)
@@ -202,7 +197,7 @@ def _stored_names(workloads: list[Workload], path: Path) -> list[str]:
 
 
 def _sol_file(name: str, folder: Path) -> Path:
-    """Their paths begin with folders of their own checkout, which are dropped until a file is found."""
+    """SOL-ExecBench's paths begin with folders of its checkout, which are dropped until a file is found."""
     roots, parts = [folder, Path(os.environ.get("FLASHINFER_TRACE_DIR") or folder)], Path(name).parts
     for path in (Path(root, *parts[start:]) for root in roots for start in range(len(parts))):
         if path.is_file():

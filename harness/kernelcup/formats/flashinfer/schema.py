@@ -3,14 +3,30 @@
 Unknown keys are ignored, as they are there.
 """
 
-from collections.abc import Mapping
+import ast
+import operator
+from collections.abc import Callable, Mapping
 from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from kernelcup.formats.flashinfer.axis_sizes import MAX_SIZE, evaluate_size
+MAX_SIZE = 2**63 - 1
+MAX_EXPRESSION_CHARACTERS = 400
 
-Size = Annotated[int, Meta(ge=0, le=MAX_SIZE)]
+_OPERATORS: dict[type, Callable[..., float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    # Any larger power is too large as well, and would take for ever.
+    ast.Pow: lambda base, exponent: base ** min(exponent, 64),
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+}
+
+AxisSize = Annotated[int, Meta(ge=0, le=MAX_SIZE)]
 Bound = Annotated[float, Meta(ge=0, le=1e300)]
 DType = Literal[
     "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1",
@@ -19,15 +35,15 @@ DType = Literal[
 
 
 class Axis(Struct):
-    value: Size | None = None
+    value: AxisSize | None = None
     expression: str | None = None
-    """With neither, each workload chooses the size."""
+    """An axis with neither a value nor an expression gets its size from each workload."""
 
 
 class TensorSpec(Struct):
     dtype: DType
     shape: list[str] | None = None
-    """None for a Python scalar."""
+    """A Python scalar has no shape."""
     description: str | None = None
 
     def sized(self, sizes: Mapping[str, int]) -> list[int]:
@@ -51,7 +67,7 @@ class Definition(Struct):
         return {name: axis.value for name, axis in self.axes.items() if axis.value is not None}
 
     def sizes(self, chosen: Mapping[str, int]) -> dict[str, int]:
-        """Of every axis, from those that a workload chose."""
+        """Works out the size of every axis from those that a workload chose."""
         sizes = {**chosen, **self.constants}
         for name, axis in self.axes.items():
             if axis.expression is not None:
@@ -79,7 +95,7 @@ class StoredInput(Struct, tag="safetensors"):
 
 
 class CustomInput(Struct, tag="custom"):
-    """Made by the definition's `custom_inputs_entrypoint`."""
+    """The input is made by the definition's `custom_inputs_entrypoint`."""
 
 
 class WorkloadTolerance(Struct):
@@ -91,11 +107,41 @@ class WorkloadTolerance(Struct):
 
 
 class Workload(Struct):
-    axes: dict[str, Size]
+    axes: dict[str, AxisSize]
     inputs: dict[str, RandomInput | ScalarInput | StoredInput | CustomInput] = {}
     uuid: str = ""
     tolerance: WorkloadTolerance | UnsetType = UNSET
-    """Set in SOL-ExecBench, and only there."""
+    """Only SOL-ExecBench's workloads have a tolerance."""
 
     def draws(self, name: str) -> bool:
         return isinstance(self.inputs.get(name, RandomInput()), RandomInput | CustomInput)
+
+
+def evaluate_size(expression: str, sizes: Mapping[str, int]) -> int:
+    """Works out arithmetic over other axes without running code, or raises `ValueError`."""
+    if len(expression) > MAX_EXPRESSION_CHARACTERS:
+        raise ValueError(f"an expression may have {MAX_EXPRESSION_CHARACTERS} characters")
+    try:
+        value = _evaluate(ast.parse(expression.strip(), mode="eval").body, sizes)
+        if value < 0 or value != int(value):
+            raise ValueError(f"it comes to {value}")
+    except (SyntaxError, ArithmeticError, TypeError, ValueError) as error:
+        raise ValueError(f"`{expression}` is not a size: {error}") from None
+    return int(value)
+
+
+def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> float:
+    match node:
+        case ast.Constant(int() | float() as number):
+            value = number
+        case ast.Name(name) if name in sizes:
+            value = sizes[name]
+        case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
+            value = _OPERATORS[type(operation)](_evaluate(left, sizes), _evaluate(right, sizes))
+        case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
+            value = _OPERATORS[type(sign)](_evaluate(operand, sizes))
+        case _:
+            raise ValueError(f"`{ast.unparse(node)}` is neither arithmetic nor an earlier axis")
+    if abs(value) > MAX_SIZE:
+        raise ValueError("it is too large")
+    return value

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from kernelcup.formats.documents import read_json, refuse_surrogates
-from kernelcup.formats.text import MAX_SOURCE_FILES, check_size, clean_text, read_files, valid_unicode
+from kernelcup.formats.json_files import read_json, refuse_surrogates
+from kernelcup.formats.text import MAX_SOURCE_FILES, checked_files, read_files, valid_unicode
 from kernelcup.model.entry import Binding, CompileOptions, Entry, Files, stays_inside
 from kernelcup.model.errors import InputError
 
@@ -15,14 +15,13 @@ PYTHON_LANGUAGES = ("python", "triton", "tilelang", "pytorch", "cute_dsl", "cuti
 COMPILED_LANGUAGES = ("cpp", "cuda", "cuda_cpp", "cutlass", "cudnn", "cublas")
 
 
-class Source(Struct):
+class SourceFile(Struct):
     path: str
     content: str | None = None
-    """SOL-ExecBench may leave it in a file beside the solution."""
+    """SOL-ExecBench may leave the content in a file beside the solution."""
 
 
-class Flags(Struct):
-    cflags: tuple[str, ...] = ()
+class SolCompileOptions(CompileOptions, frozen=True):
     cuda_cflags: tuple[str, ...] = ("-O3", "--use_fast_math")
     ld_flags: tuple[str, ...] = ("-lcuda",)
 
@@ -31,17 +30,17 @@ class Spec(Struct):
     entry_point: str
     language: str = ""
     languages: list[str] = []
-    """SOL-ExecBench's spelling, which also brings its defaults."""
+    """Only SOL-ExecBench spells it this way, so a solution that does gets SOL-ExecBench's defaults."""
     destination_passing_style: bool | None = None
     binding: Literal["torch", "tvm-ffi"] | None = None
-    compile_options: Flags | None = None
+    compile_options: SolCompileOptions | None = None
 
 
 class Solution(Struct):
     name: str
     definition: str
     spec: Spec
-    sources: Annotated[list[Source], Meta(max_length=MAX_SOURCE_FILES)]
+    sources: Annotated[list[SourceFile], Meta(max_length=MAX_SOURCE_FILES)]
     author: str | None = None
 
 
@@ -73,7 +72,7 @@ def entry_from_solution(solution: Solution, origin: str) -> Entry:
         if main not in files:
             raise InputError(f"{origin}: no source holds the entry point '{solution.spec.entry_point}'.")
     is_sol, passes_destinations = bool(solution.spec.languages), solution.spec.destination_passing_style
-    # Only FlashInfer has files that are older than the key. A tvm-ffi function cannot allocate its outputs.
+    # Only old FlashInfer files leave this to the signature, and a tvm-ffi function cannot allocate outputs.
     if passes_destinations is None and (is_sol or binding == "tvm-ffi"):
         passes_destinations = True
     return Entry(
@@ -88,19 +87,6 @@ def entry_from_solution(solution: Solution, origin: str) -> Entry:
         task_hint=valid_unicode(solution.definition),
         author=solution.author and valid_unicode(solution.author),
     )
-
-
-def checked_files(sources: list[tuple[str, str]], origin: str) -> Files:
-    check_size(dict(sources), origin)
-    files: Files = {}
-    for name, content in sources:
-        if not stays_inside(name):
-            raise InputError(f"{origin}: the source path '{name}' leaves its folder.")
-        name = str(PurePosixPath(valid_unicode(name).replace("\\", "/")))
-        if name in files:
-            raise InputError(f"{origin}: the source path '{name}' is given twice.")
-        files[name] = clean_text(content, f"{origin}: {name}")
-    return files
 
 
 def _binding(spec: Spec, files: Files, origin: str) -> Binding:
@@ -118,7 +104,7 @@ def _binding(spec: Spec, files: Files, origin: str) -> Binding:
 
 def _compile_options(spec: Spec, origin: str) -> CompileOptions:
     # Their default flags for nvcc hold only where the solution has `compile_options`.
-    flags = spec.compile_options or Flags(cuda_cflags=())
+    flags = spec.compile_options or SolCompileOptions(cuda_cflags=())
     refuse_surrogates(flags, origin)
     return CompileOptions(flags.cflags, flags.cuda_cflags, flags.ld_flags)
 

@@ -21,8 +21,8 @@ FINER_STATUSES: dict[str | None, str] = {
 
 
 def flashinfer_traces(run: Run) -> Iterator[dict[str, Any]]:
-    """One for each timed case, or for the case that failed. Their format has no untimed pass."""
-    # The workload that a trace would name is not the one that ran.
+    """Yields a trace for each timed case, or for the case that failed. The format has no untimed pass."""
+    # After --set, the workload that a trace would name is not the one that ran.
     if run.overrides:
         return
     if run.verdict is Verdict.ACCEPTED:

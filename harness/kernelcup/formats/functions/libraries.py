@@ -67,7 +67,7 @@ def read_from_file(path: Path, function: str) -> Entry:
 
 
 def calling(function: str) -> dict[str, Any]:
-    """The fields of an entry that names its function."""
+    """Gives the fields of `Entry` that say which function to call, and how."""
     return {} if function == "custom_kernel" else {"function": function, "destination_passing": None}
 
 
@@ -90,7 +90,7 @@ class _Library:
         return next((path for path in paths if self._is_inside(path) and path.is_file()), None)
 
     def add_module(self, parts: list[str]) -> None:
-        """With the packages above it, and all of theirs that is not Python, such as kernels and settings."""
+        """Also adds the packages above it, and their files that are not Python, such as kernels."""
         found = [path for end in range(len(parts)) if (path := self.file_of(parts[: end + 1]))]
         self.add(found)
         if found and (package := self._root / parts[0]).is_dir() and package not in self._packages:
@@ -161,7 +161,7 @@ class _Library:
                 self.add_module([*parts[:-1], child.stem])
 
     def _add_named_paths(self, strings: set[str], module: Path) -> None:
-        """Such as the `csrc` of `Path(__file__).parents[2] / "csrc"`."""
+        """Adds the paths that a module names beside or above itself, such as a folder of CUDA sources."""
         names = {match[1] for match in map(_RELATIVE_PATH.fullmatch, strings) if match}
         folders = [folder for folder in module.parents if folder.is_relative_to(self._tree)]
         for path in (folder / name for folder in folders for name in sorted(names)):

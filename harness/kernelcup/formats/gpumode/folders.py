@@ -1,6 +1,7 @@
-"""A folder with a task.yml: one of ours, or a GPU MODE problem, which has the same keys and a few more."""
+"""A folder with a task.yml, as a task. GPU MODE's problems have our keys and a few more."""
 
 import ast
+import contextlib
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,10 +9,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from kernelcup.formats.documents import YamlFile, lenient
 from kernelcup.formats.entries import entry_from_source, is_ignored, read_entry
 from kernelcup.formats.task_versions import parse_python, version_of
 from kernelcup.formats.text import read_files
+from kernelcup.formats.yaml_files import YamlFile, lenient
 from kernelcup.model.entry import Entry, Files, stays_inside
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Mode
@@ -48,6 +49,27 @@ class TaskFile(Struct):
     seed: Any = None
 
 
+class ListedProblem(Struct):
+    directory: str
+    name: str
+
+
+class Competition(Struct):
+    """GPU MODE's list of the problem folders beside it, with the names of their boards."""
+
+    problems: list[ListedProblem]
+
+
+def board_names(folder: Path) -> dict[Path, str]:
+    names: dict[Path, str] = {}
+    for path in sorted(folder.glob("*.yaml")):
+        # Any other YAML file may lie there too.
+        with contextlib.suppress(InputError):
+            for problem in YamlFile(path).convert(Competition).problems:
+                names.setdefault((folder / problem.directory).resolve(), problem.name)
+    return names
+
+
 def read_task_folder(folder: Path, name: str, within: Path = Path("/")) -> Task:
     """The task may list only files that lie `within` that folder."""
     document = YamlFile(folder / TASK_FILE)
@@ -82,11 +104,7 @@ def read_task_folder(folder: Path, name: str, within: Path = Path("/")) -> Task:
 def _read_spec(document: YamlFile) -> TaskFile:
     if not isinstance(document.content, dict):
         raise document.error("expected keys such as `tests:` and `benchmarks:`.")
-    for key in document.content:
-        if key not in TaskFile.__struct_fields__:
-            raise document.error(
-                f"unknown key `{key}`.{suggestion(str(key), TaskFile.__struct_fields__)}", key
-            )
+    document.refuse_unknown_keys(document.content, TaskFile)
     if isinstance(ranking_by := document.content.get("ranking_by"), str):
         document.content["ranking_by"] = ranking_by.strip().lower()
     spec = document.convert(TaskFile)
@@ -135,7 +153,7 @@ def _cases(
 
 
 def _is_plain(params: Params) -> bool:
-    """Whether they come back the same from the store's JSON and from the judge's messages."""
+    """Tells whether the values come back the same from the store's JSON and from the judge's messages."""
     try:
         return all(codec.decode(codec.encode(params)) == params for codec in (msgspec.json, msgspec.msgpack))
     except (OverflowError, ValueError, TypeError):

@@ -16,8 +16,8 @@ RESULTS_FILE, BASELINE_FILE = "eval_results.json", "baseline_time.json"
 UNTIMED_MS = -1.0
 
 
-class Series(NamedTuple):
-    """What one of their files must not mix."""
+class Campaign(NamedTuple):
+    """Runs that belong in one set of KernelBench's files."""
 
     author: str
     device: str
@@ -32,33 +32,34 @@ class Sample(NamedTuple):
 
 
 Samples = dict[ProblemName, dict[int | str, Sample]]
-"""By a sample's number. Where its name gives none, by its submission, in keys that sort as they were sent."""
+"""A sample's key is its number or, where its name gives none, text that sorts in the order of sending."""
 
 
-def kernelbench_files(runs: Iterable[Run], listed: Sequence[ProblemName]) -> Iterator[tuple[PurePath, Any]]:
-    """A sample's latest run counts. Several series get a folder each."""
-    found: defaultdict[Series, Samples] = defaultdict(lambda: defaultdict(dict))
+def kernelbench_files(runs: Iterable[Run], task_names: Iterable[str]) -> Iterator[tuple[PurePath, Any]]:
+    """A sample's latest run counts. Several campaigns get a folder each."""
+    found: defaultdict[Campaign, Samples] = defaultdict(lambda: defaultdict(dict))
     for run in runs:
         if (problem := parse_problem(run.task)) and not run.altered:
             named = parse_sample(run.name)
-            series = Series(run.author, run.environment.device, problem.settings, run.mode is Mode.TEST)
+            campaign = Campaign(run.author, run.environment.device, problem.settings, run.mode is Mode.TEST)
             key = named.number if named else run.received + run.submission
-            tries, sample = found[series][problem], _sample(run)
+            tries, sample = found[campaign][problem], _sample(run)
             if key not in tries or tries[key].dated <= sample.dated:
                 tries[key] = sample
     _adopt_unjudged(found)
+    listed = [*filter(None, map(parse_problem, task_names))]
     # A quick pass in test mode must neither replace the times nor count each sample a second time.
-    for series in [series for series in found if not series.only_tested]:
-        found.pop(series._replace(only_tested=True), None)
+    for campaign in [campaign for campaign in found if not campaign.only_tested]:
+        found.pop(campaign._replace(only_tested=True), None)
     for number, ((author, device, settings, _), samples) in enumerate(found.items(), 1):
         label = re.sub(r"[^\w=,.]+", "-", f"{number}-{author}-{device}-{settings}".removesuffix("-"))[:60]
         for path, content in _files(samples, listed):
             yield PurePath(label if len(found) > 1 else "", path), content
 
 
-def _adopt_unjudged(found: dict[Series, Samples]) -> None:
+def _adopt_unjudged(found: dict[Campaign, Samples]) -> None:
     """An unreadable file reached no device, and is a failed sample on each of its author's."""
-    for stray in [series for series in found if series.device == NO_DEVICE]:
+    for stray in [campaign for campaign in found if campaign.device == NO_DEVICE]:
         if homes := [s for s in found if s != stray and s._replace(device=NO_DEVICE) == stray]:
             for (problem, samples), home in itertools.product(found.pop(stray).items(), homes):
                 found[home][problem] = samples | found[home][problem]
@@ -111,7 +112,7 @@ def _sample(run: Run) -> Sample:
         "runtime_stats": _statistics(times_ms) if times_ms else {},
     }
     baseline_ms = case.baseline_us / 1000 if case and case.baseline_us else None
-    # A run that another entry of the same source lent was created before it was sent.
+    # A run that was reused from another entry of the same source is older than its own submission.
     return Sample(max(run.created, run.received), result, baseline_ms)
 
 

@@ -1,6 +1,8 @@
 """KernelBench's settings, and the names of its problems and samples."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -20,7 +22,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     precision: Literal["fp32", "fp16", "bf16"] = "fp32"
     tolerance: Annotated[float, Meta(gt=0, lt=1)] = 0.0
-    """Both absolute and relative. By default, the precision's."""
+    """The absolute and the relative tolerance. Zero stands for the precision's own."""
     mode: Literal["train", "eval"] = "train"
     tf32: Literal["convolutions", "on", "off"] = "convolutions"
     extra_inputs: Literal["off", "on"] = "off"
@@ -30,7 +32,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         force_setattr(self, "tolerance", self.tolerance or TOLERANCES[self.precision])
 
     def __str__(self) -> str:
-        """Those that differ from their defaults."""
+        """Spells the settings that differ from their defaults."""
         usual = Settings(tolerance=TOLERANCES[self.precision])
         changed = [key for key in self.__struct_fields__ if getattr(self, key) != getattr(usual, key)]
         return ",".join(f"{key}={getattr(self, key)}" for key in changed)
@@ -44,7 +46,7 @@ class ProblemName(NamedTuple):
 
     @property
     def group(self) -> str:
-        """Problems that are scored together."""
+        """The name of the problems that are scored together: one level, with one choice of settings."""
         return with_settings(f"level{self.level}", self.settings)
 
 
@@ -59,7 +61,7 @@ def with_settings(name: str, settings: object) -> str:
 
 
 def problem_alias(level: int, number: int) -> str:
-    """What a sample's file name says of its problem."""
+    """Names a problem in the way that a sample's file name does."""
     return f"level_{level}_problem_{number}"
 
 
@@ -76,3 +78,11 @@ def parse_sample(entry_name: str) -> SampleName | None:
 def task_hint_in(entry_name: str) -> str | None:
     sample = parse_sample(entry_name)
     return problem_alias(sample.level, sample.problem) if sample else None
+
+
+def in_order_of_problem(paths: Iterable[Path]) -> list[Path]:
+    """Puts a run's samples first, by problem, so that each judge stays warm, and drops its results."""
+    parsed = [(parse_sample(path.name), path) for path in sorted(paths)]
+    samples = [path for _, path in sorted((sample, path) for sample, path in parsed if sample)]
+    others = (path for sample, path in parsed if not sample)
+    return samples + [path for path in others if not (samples and path.name.endswith("_results.json"))]

@@ -47,13 +47,13 @@ _WITH_SETTINGS = re.compile(r"(.+?)@(\s*[\w-]+\s*=[^/@]*)")
 
 
 def split_settings(given: str | Path) -> tuple[str, str]:
-    """A name or a path, and the `key=value,...` after its `@`."""
+    """Splits a name or a path from the `key=value,...` after its `@`."""
     match = _WITH_SETTINGS.fullmatch(str(given))
     return (match[1], match[2]) if match and not Path(given).exists() else (str(given), "")
 
 
 def problems_in(folder: Path, is_collection: bool) -> list[Path]:
-    """A level's numbered files. In a folder that the user named, any file that reads like a problem."""
+    """Lists a level's numbered files or, in a folder that the user named, all that read like problems."""
     if _LEVEL.fullmatch(folder.resolve().name):
         numbered = [(_NUMBERED.match(path.name), path) for path in folder.glob("*.py")]
         return [path for _, path in sorted((int(number[0]), path) for number, path in numbered if number)]
@@ -61,7 +61,7 @@ def problems_in(folder: Path, is_collection: bool) -> list[Path]:
 
 
 def names_of(path: Path) -> tuple[str, ...]:
-    """The task's name, and then the others that it answers to."""
+    """Gives the task's name, and then the others that it answers to."""
     stem, folder = valid_unicode(path.stem), path.parent.resolve().name
     if _LEVEL.fullmatch(folder) and (problem := parse_problem(name := f"{folder}_{stem}")):
         return name, problem_alias(problem.level, problem.number), stem, str(problem.number)

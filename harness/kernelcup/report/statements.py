@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kernelcup.formats.sheets import TaskSheet
+from kernelcup.formats.statements import TaskStatement
 from kernelcup.model.task import Params
 from kernelcup.report import text
 from kernelcup.report.terminal import Grid, Terminal
@@ -14,22 +14,22 @@ SCORES = {
 }
 
 
-def case_grids(sheet: TaskSheet, gpu_only: bool = False) -> dict[str, Grid]:
+def case_grids(statement: TaskStatement, gpu_only: bool = False) -> dict[str, Grid]:
     """By their titles."""
-    lists = {"Tests": sheet.tests, "Benchmarks": sheet.benchmarks}
+    lists = {"Tests": statement.tests, "Benchmarks": statement.benchmarks}
     if not gpu_only:
-        lists["Tests without a GPU"] = sheet.cpu_tests or []
-        lists["Benchmarks without a GPU"] = sheet.cpu_benchmarks or []
+        lists["Tests without a GPU"] = statement.cpu_tests or []
+        lists["Benchmarks without a GPU"] = statement.cpu_benchmarks or []
     return {title: _grid(cases) for title, cases in lists.items() if cases}
 
 
-def show_sheet(terminal: Terminal, sheet: TaskSheet) -> None:
-    terminal.line(f"{sheet.name} (version {sheet.version[: text.SHORT_ID]})", "bold")
-    terminal.block(sheet.description)
+def show_statement(terminal: Terminal, statement: TaskStatement) -> None:
+    terminal.line(f"{statement.name} (version {statement.version[: text.SHORT_ID]})", "bold")
+    terminal.block(statement.description)
     terminal.line()
-    terminal.line(f"Tolerance: {sheet.tolerance}")
-    terminal.line(f"Score: {SCORES[sheet.ranking_by]}")
-    for title, grid in case_grids(sheet).items():
+    terminal.line(f"Tolerance: {statement.tolerance}")
+    terminal.line(f"Score: {SCORES[statement.ranking_by]}")
+    for title, grid in case_grids(statement).items():
         terminal.line()
         terminal.line(title, "bold")
         terminal.table(grid)

@@ -11,7 +11,7 @@ from kernelcup.model.task import UTILS_SHIM, Params, RankingBy, Task
 SUMMARY_CHARACTERS = 90
 
 
-class TaskSheet(Struct, frozen=True, kw_only=True):
+class TaskStatement(Struct, frozen=True, kw_only=True):
     name: str
     version: str
     summary: str
@@ -23,15 +23,18 @@ class TaskSheet(Struct, frozen=True, kw_only=True):
     cpu_tests: list[Params] | None
     cpu_benchmarks: list[Params] | None
     code: Files
-    """The task's Python files, which an entry can import anyway."""
+    """The task's Python files are no secret, since an entry can import them."""
     starter: Entry | None
 
 
-def sheet_of(task: Task) -> TaskSheet:
-    return TaskSheet(
+def statement_of(task: Task) -> TaskStatement:
+    line = task.unsupported or task.description.strip().partition("\n")[0]
+    return TaskStatement(
         name=task.name,
         version=task.version,
-        summary=summary_of(task),
+        summary=line
+        if len(line) <= SUMMARY_CHARACTERS
+        else f"{line[:SUMMARY_CHARACTERS].rsplit(' ', 1)[0]}…",
         description=task.description.strip(),
         tolerance=_tolerance(task.files.get("reference.py", "")),
         ranking_by=task.ranking_by,
@@ -44,13 +47,8 @@ def sheet_of(task: Task) -> TaskSheet:
     )
 
 
-def summary_of(task: Task) -> str:
-    line = task.unsupported or task.description.strip().partition("\n")[0]
-    return line if len(line) <= SUMMARY_CHARACTERS else f"{line[:SUMMARY_CHARACTERS].rsplit(' ', 1)[0]}…"
-
-
 def _tolerance(reference: str) -> str:
-    """The keywords of each call that sets one, with the file's constants filled in."""
+    """Spells the keywords of each call that sets a tolerance, with the file's constants filled in."""
     tree = parse_python(reference) or ast.Module([], [])
     constants = {
         target.id: node.value
