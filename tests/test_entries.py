@@ -50,7 +50,7 @@ def test_an_entry_saved_another_way_is_the_same_entry(content):
     ("files", "complaint"),
     [
         ({"a.py": "#" * (5 << 20)}, "over the limit of 4,096 KiB"),
-        ({f"{number}.py": "" for number in range(201)}, "over 200 source files"),
+        ({f"{number}.py": "" for number in range(201)}, "over the limit of 200 files"),
         ({"a.py": "\0\1\2 binary"}, "not a text file"),
         ({"a.py": SOURCE, "b.py": SOURCE}, "could be a.py or b.py"),
         ({"notes.txt": ""}, "no Python, C.. or CUDA file"),

@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from kernelcup.api import Judge, UnsavedRun
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import choose_task, make_options, typed_command
-from kernelcup.cli.debugging import debug_entry
 from kernelcup.cli.output import Output, made_folder
 from kernelcup.cli.verdicts import present
-from kernelcup.cli.watching import Saves, watch_entry
+from kernelcup.cli.workbench import Saves, debug_entry, watch_entry
 from kernelcup.formats.entries import read_entry
 from kernelcup.model.entry import Entry
 from kernelcup.model.run import Mode
