@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import kernelcup
-from kernelcup.formats.batches import read_batch
+from kernelcup.formats.submissions import read_sources
 from kernelcup.results.store import Store
 from kernelcup.sweep.summary import TaskCounts
 from support import (
@@ -203,7 +203,7 @@ def test_a_folder_is_one_entry_only_if_its_main_file_uses_the_rest():
     write("all/alice/helper.py", GOOD)
     write("all/drafts/submission.py", GOOD)
     write("all/drafts/second.py", GOOD)
-    names = [submission.entry.name for submission in read_batch([Path("all")])]
+    names = [submission.entry.name for submission in read_sources([Path("all")])]
     assert names == ["alice", "drafts/second.py", "drafts/submission.py"]
 
 

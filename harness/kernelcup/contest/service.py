@@ -13,7 +13,7 @@ from kernelcup.contest.roster import Member, Roster
 from kernelcup.contest.rules import Contest, Phase, Quotas, Reason, Refusal, in_words, moment
 from kernelcup.contest.scoreboard import Scoreboard
 from kernelcup.contest.tickets import Ticket, Tickets
-from kernelcup.formats.sheets import TaskSheet, sheet_of
+from kernelcup.formats.statements import TaskStatement, statement_of
 from kernelcup.formats.uploads import checked_entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Choices, Limits, Options
@@ -35,8 +35,8 @@ class Service:
         self.scoreboard = Scoreboard(contest, store)
         self.dispatcher = Dispatcher(contest, store, judge, limits)
         self._tickets = Tickets(store)
-        self._statements = {name: sheet_of(task) for name, task in contest.tasks.items()}
-        self._final_statements = [sheet_of(task) for task in contest.final_tasks.values()]
+        self._statements = {name: statement_of(task) for name, task in contest.tasks.items()}
+        self._final_statements = [statement_of(task) for task in contest.final_tasks.values()]
 
     def overview(self) -> Overview:
         return Overview(
@@ -47,10 +47,10 @@ class Service:
             devices=self.capacity.devices,
         )
 
-    def statements(self, viewer: Member | None) -> list[TaskSheet]:
+    def statements(self, viewer: Member | None) -> list[TaskStatement]:
         return list(self._current_statements().values()) if self._sees_tasks(viewer) else []
 
-    def statement(self, viewer: Member | None, name: str) -> TaskSheet:
+    def statement(self, viewer: Member | None, name: str) -> TaskStatement:
         if not self._sees_tasks(viewer):
             raise self._not_started()
         return self._current_statements()[self.contest.task(name).name]
@@ -157,7 +157,7 @@ class Service:
         if change == "withdraw" and is_held and not member.team.is_organiser:
             raise Refusal(Reason.FORBIDDEN, "The boards are frozen, and withdrawing that could move them.")
 
-    def _current_statements(self) -> dict[str, TaskSheet]:
+    def _current_statements(self) -> dict[str, TaskStatement]:
         """Shows hidden cases only if these very ones were published, since the file may have changed."""
         shown = {(board.task, board.task_version) for board in self.scoreboard.public().boards}
         return self._statements | {s.name: s for s in self._final_statements if (s.name, s.version) in shown}
