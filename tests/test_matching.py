@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelcup.correctness import match
+from kernelcup.correctness import answers, match
 from kernelcup.formats.gpumode import utils
 from kernelcup.model.run import Span
 
@@ -51,7 +51,7 @@ def test_tolerances_that_do_not_fit_the_output_are_the_tasks_fault(expected, tol
     ],
 )
 def test_a_mismatch_says_where_the_errors_lie(monkeypatch, piece, shape, spoilt, place):
-    monkeypatch.setattr(match, "PIECE_ELEMENTS", piece)
+    monkeypatch.setattr(answers, "PIECE_ELEMENTS", piece)
     output = torch.ones(shape)
     output[spoilt] = 0
     assert f"They all lie in {place}.\n" in checked(torch.ones(shape), output).message

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelcup.correctness import match
+from kernelcup.correctness import answers, match
 from kernelcup.formats.gpumode import utils
 from kernelcup.model.profile import Activity, make_profile
 from kernelcup.model.statistics import median_estimate
@@ -135,7 +135,7 @@ def test_the_matcher_agrees_with_isclose_whatever_the_size_of_its_pieces(
     wrong = int((~torch.isclose(got, expected, rtol, atol)).sum())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(match, "PIECE_ELEMENTS", piece)
+        patch.setattr(answers, "PIECE_ELEMENTS", piece)
         passed, message = match.match_outputs(got, expected, match.Tolerance(rtol, atol))
 
     assert passed == (wrong == 0)

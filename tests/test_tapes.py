@@ -175,8 +175,8 @@ class ScriptedReplay:
             raise NotReplayable("It was wrong.")
         return time_us
 
-    def close(self, apportion=False):
-        return None
+    def close(self):
+        pass
 
 
 def sampled(times_us, card=Card(), fallback_us=()):  # noqa: B008

@@ -117,7 +117,7 @@ def test_a_dump_takes_four_bit_inputs_and_its_folder_stays_out_of_the_entrys_rea
 def test_debug_stops_at_a_breakpoint_and_where_the_entry_raises():
     source = GOOD.replace("def custom_kernel(data):", "def custom_kernel(data):\n    look(len(data[0]))")
     source += "\n\ndef look(rows):\n    if rows == 3:\n        breakpoint()\n    1 / (rows - 16)\n"
-    keys = "p 'stopped', rows\nc\np 'raised', rows\nq\n"
+    keys = "p 'stopped', rows\nc\nc\np 'raised', rows\nq\n"
     result = cli(*ON_BLEND, write("entry.py", source), "--debug", stdin=keys, expect=1)
     assert "('stopped', 3)" in result.stdout and "('raised', 16)" in result.stdout
     for words in ("unsandboxed", "Passed test 1", "runtime_error", "In test 2", "ZeroDivisionError"):

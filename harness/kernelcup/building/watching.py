@@ -9,6 +9,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+OnBuilt = Callable[[Exception | None], None]
+"""Hears of the end of each build, with its error if it failed."""
+
 
 def import_extension_builder() -> None:
     """The fork server cannot, since this starts the CUDA driver."""
@@ -18,7 +21,7 @@ def import_extension_builder() -> None:
     logging.disable(logging.NOTSET)
 
 
-def watch_builds(notify: Callable[[bool], None], with_tvm_ffi: bool) -> None:
+def watch_builds(notify: Callable[[bool], None], on_built: OnBuilt, with_tvm_ffi: bool) -> None:
     """Calls `notify(True)` when a compiler starts, and `notify(False)` when the last one ends."""
     import_extension_builder()
     import triton.compiler
@@ -38,9 +41,14 @@ def watch_builds(notify: Callable[[bool], None], with_tvm_ffi: bool) -> None:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             count(+1)
             try:
-                return build(*args, **kwargs)
+                built = build(*args, **kwargs)
+            except Exception as error:
+                on_built(error)
+                raise
             finally:
                 count(-1)
+            on_built(None)
+            return built
 
         return wrapper
 

@@ -1,47 +1,200 @@
-"""Runs a reference in fp64, to show how far its own rounding takes it from the true answer."""
+"""One draw of a task's inputs, with the reference's answers to it at several precisions."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
+import psutil
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from kernelcup.correctness.answers import (
+    Parts,
+    gap,
+    is_finite,
+    is_integral,
+    paired,
+    parts_of,
+    size_of,
+    with_parts,
+)
+from kernelcup.correctness.dispatching import Interception
+from kernelcup.correctness.match import Match, Reference, ToleranceCheck
+from kernelcup.correctness.probes import UnfitProbe
+from kernelcup.diagnosis.tracebacks import is_out_of_memory
+from kernelcup.model.task import Params
 from kernelcup.tensors.inputs import flatten_inputs, restore_inputs
 
 # A cast to fp8 or below is part of a problem's meaning, and stays.
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
+# In fp64 the inputs and the answer take up to four times their room, beside the usual copies of both.
+MOST_SHARE_OF_MEMORY = 1 / 16
+# On a probe, any kernel may err by this share of the answer's size, as TF32 or a fast tanh does.
+LEAST_ALLOWANCE = 1e-3
 
 
-def exact_answer(reference: Callable[[Any], Any], data: Any, expected: Any) -> Any:
-    """In the dtypes of `expected`. Raises whatever a reference that cannot run in fp64 raises."""
-    pickled, tensors = flatten_inputs(data)
-    wide_data = restore_inputs(pickled, [_widened(tensor.detach()) for tensor in tensors])
-    with _InFp64():
-        answer = reference(wide_data)
-    return tree_map(_rounded, answer, expected)
+class Draw(NamedTuple):
+    params: Params
+    seed: int
+    poisoned: bool = False
+    """Whether the buffers that the generator leaves empty are filled with poison."""
+    probe: str | None = None
 
 
-def _rounded(exact: Any, expected: Any) -> Any:
-    if not isinstance(expected, torch.Tensor):
+class Subject(Protocol):
+    """What the rules need of a task."""
+
+    device: torch.device
+    tolerance: ToleranceCheck | None
+    """It is None if the task's checker is more than a tolerance."""
+
+    def generate(self, draw: Draw) -> Any: ...
+
+    def check(self, data: Any, output: object) -> Match: ...
+
+    def spare_reference(self) -> Reference:
+        """A reference whose calls leave no trace in the one that entries are compared with."""
+
+
+class Question:
+    """Each answer is computed when it is first needed, so a right entry seldom pays for more than one."""
+
+    def __init__(self, subject: Subject, draw: Draw, is_put_to_an_entry: bool = True) -> None:
+        self.subject, self.draw, self._is_put_to_an_entry = subject, draw, is_put_to_an_entry
+        self.data = subject.generate(draw)
+
+    @functools.cached_property
+    def expected(self) -> Any:
+        tolerance = self.subject.tolerance
+        if tolerance is None:
+            # The task's own checker may be about to change the inputs, or may have done so.
+            return self.ask_again()
+        reference = tolerance.reference if self._is_put_to_an_entry else self.subject.spare_reference()
+        return self.arranged(reference(self.data))
+
+    @functools.cached_property
+    def is_fit(self) -> bool:
+        """Whether the reference's answer to a probe is finite. Raises `UnfitProbe` if there is no answer."""
+        try:
+            return all(map(is_finite, parts_of(self.expected).values()))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise UnfitProbe(self.draw.probe) from None
+
+    def arranged(self, answer: Any) -> Any:
+        return self.subject.tolerance.arrange(self.data, answer) if self.subject.tolerance else answer
+
+    def ask_again(self, within: contextlib.AbstractContextManager[Any] | None = None) -> Any:
+        """The inputs are drawn again, since a reference may overwrite them."""
+        reference, data = self.subject.spare_reference(), self.subject.generate(self.draw)
+        with within or contextlib.nullcontext():
+            return self.arranged(reference(data))
+
+    @functools.cached_property
+    def without_tf32(self) -> Parts | None:
+        """It is None where TF32 makes no difference."""
+        answer = (
+            self._attempt(lambda: self.ask_again(_no_tf32())) if self.subject.device.type == "cuda" else None
+        )
+        return answer if answer and any(self._errors(answer).values()) else None
+
+    @functools.cached_property
+    def in_fp64(self) -> Parts | None:
+        """It is rounded to the expected dtypes, and None where the reference cannot run in fp64 or fit."""
+        tensors = [*flatten_inputs(self.data)[1], *parts_of(self.expected).values()]
+        on_gpu = self.subject.device.type == "cuda"
+        memory_bytes = torch.cuda.mem_get_info()[1] if on_gpu else psutil.virtual_memory().total
+        fits = sum(tensor.nbytes for tensor in tensors) <= MOST_SHARE_OF_MEMORY * memory_bytes
+        return self._attempt(self._ask_in_fp64) if fits else None
+
+    @functools.cached_property
+    def credible_fp64(self) -> Parts | None:
+        """A reference's own kernel may take fp64 for another dtype, and err more than any rounding would."""
+        exact, expected = self.in_fp64, parts_of(self.expected)
+        for name, part in (exact or {}).items():
+            if part.dtype in NARROW:
+                error, size = (
+                    some.float().nan_to_num(0.0, 0.0, 0.0).norm(p=1) for some in (part - expected[name], part)
+                )
+                if not error <= size / 2:
+                    return None
         return exact
-    if expected.dtype in NARROW:
-        error, size = ((part.nan_to_num(0.0, 0.0, 0.0).norm(p=1)) for part in (exact - expected, exact))
-        if not error <= size / 2:
-            raise NotImplementedError("no rounding explains this: a kernel took fp64 for another dtype")
-    return exact.to(expected.dtype)
+
+    def exact_answers(self) -> Iterator[Parts]:
+        """The cheaper one comes first."""
+        if self.without_tf32:
+            yield self.without_tf32
+        if self.credible_fp64:
+            yield self.credible_fp64
+
+    def rounding(self, name: str) -> float:
+        """The RMS error that a part may have if it is computed as well as the reference computes it."""
+        part = parts_of(self.expected)[name]
+        exact = self.in_fp64 or self.without_tf32 or {name: part}
+        return max(3 * gap(part, exact[name]).rms, _epsilon(part) * size_of(part))
+
+    def least_allowance(self, name: str) -> float:
+        part = parts_of(self.expected)[name]
+        inputs = [tensor for tensor in flatten_inputs(self.data)[1] if tensor.dtype in NARROW]
+        epsilon = 0.0 if is_integral(part) else max(map(_epsilon, [part, *inputs]))
+        return max(LEAST_ALLOWANCE, 2 * epsilon) * size_of(part)
+
+    def allowance(self, name: str, exact: Parts) -> float:
+        """The RMS error within which a part is still the same function, however coarsely it is computed."""
+        answers = parts_of(self.expected), self._in_bf16 or {}
+        errors = [gap(answer[name], exact[name]).rms for answer in answers if name in answer]
+        return max(self.least_allowance(name), *(2 * error for error in errors if math.isfinite(error)), 0.0)
+
+    @functools.cached_property
+    def _in_bf16(self) -> Parts | None:
+        return self._attempt(lambda: self.ask_again(torch.autocast(self.subject.device.type, torch.bfloat16)))
+
+    def _ask_in_fp64(self) -> Any:
+        reference = self.subject.spare_reference()
+        pickled, tensors = flatten_inputs(self.subject.generate(self.draw))
+        tensors = [_widened(tensor.detach()) for tensor in tensors]
+        with _InFp64():
+            answer = reference(restore_inputs(pickled, tensors))
+        return self.arranged(answer)
+
+    def _attempt(self, ask: Callable[[], Any]) -> Parts | None:
+        """A reference owes no answer at another precision, so an error only means that it has none."""
+        expected = self.expected
+        try:
+            parts = {name: part.to(right.dtype) for name, part, right in paired(ask(), expected)}
+        except Exception:
+            return None
+        return parts if parts.keys() == parts_of(expected).keys() else None
+
+    def _errors(self, exact: Parts) -> dict[str, float]:
+        return {name: gap(part, exact[name]).rms for name, part in parts_of(self.expected).items()}
+
+    def answer_with(self, parts: Parts) -> Any:
+        return with_parts(self.expected, parts)
+
+
+@contextlib.contextmanager
+def _no_tf32() -> Iterator[None]:
+    backends: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
+    with contextlib.ExitStack() as restoring:
+        for backend in backends:
+            restoring.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+            backend.allow_tf32 = False
+        yield
+
+
+def _epsilon(part: torch.Tensor) -> float:
+    return 0.0 if is_integral(part) else torch.finfo(part.dtype).eps
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.double() if tensor.dtype in NARROW else tensor
 
 
-class _InFp64(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """To be skipped by it, the mode would import it, which takes seconds."""
-        return False
-
+class _InFp64(Interception):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.aten.view.dtype and args[0].dtype is torch.float64:

@@ -2,17 +2,19 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 
+from kernelcup.correctness.answers import WHOLE, is_integral, paired, pieces, with_parts
 from kernelcup.correctness.patterns import ErrorMap, unravel
 from kernelcup.model.failure import Cause
 from kernelcup.model.run import Accuracy, Mismatch, WrongElement
+from kernelcup.tensors.poison import is_unwritten
 
-PIECE_ELEMENTS = 1 << 25
+Reference = Callable[[Any], Any]
 
 
 class BrokenReference(Exception):
@@ -26,6 +28,8 @@ class Match(tuple[bool, str]):
     cause: Cause
     """Why it did not pass."""
     mismatch: Mismatch | None
+    as_published: bool
+    """Whether the format's own rule alone passes the output."""
 
     def __new__(
         cls,
@@ -34,9 +38,11 @@ class Match(tuple[bool, str]):
         accuracy: Accuracy | None = None,
         cause: Cause = Cause.WRONG_VALUES,
         mismatch: Mismatch | None = None,
+        as_published: bool | None = None,
     ) -> Self:
         match = super().__new__(cls, (passed, message))
         match.accuracy, match.cause, match.mismatch = accuracy or Accuracy(), cause, mismatch
+        match.as_published = passed if as_published is None else as_published
         return match
 
     @property
@@ -61,7 +67,31 @@ class Tolerance(NamedTuple):
         return relative.clamp_(min=self.atol) if self.either else relative.add_(self.atol)
 
 
-Tolerances: TypeAlias = "Tolerance | Sequence[Tolerances] | Mapping[Any, Tolerances]"
+class ByDtype(dict[torch.dtype, Tolerance]):
+    """A tolerance for each dtype that the expected tensors may have."""
+
+    def __missing__(self, dtype: torch.dtype) -> Tolerance:
+        raise BrokenReference(f"it returns {dtype}, and gives no tolerance for that")
+
+
+@dataclass(frozen=True)
+class ToleranceCheck:
+    """A `check_implementation` that is no more than a tolerance, and so gets the rules of correctness."""
+
+    reference: Reference
+    compare: Callable[[Any, Any, Any], Match]
+    """Takes the inputs, an output and an expected answer, which may be any equal samples of the two."""
+    arrange: Callable[[Any, Any], Any] = lambda data, answer: answer
+    """Brings an output or the reference's answer into the form that `compare` takes."""
+    spare_reference: Callable[[], Reference] | None = None
+    """Makes a copy of a reference that may keep state between its calls."""
+    advice_on_noise: str = ""
+
+    def __call__(self, data: Any, output: Any) -> Match:
+        return self.compare(data, self.arrange(data, output), self.arrange(data, self.reference(data)))
+
+
+Tolerances: TypeAlias = "Tolerance | ByDtype | Sequence[Tolerances] | Mapping[Any, Tolerances]"
 """One for the whole output, or one for each of its parts, in a container like the output's."""
 
 
@@ -77,6 +107,7 @@ class Errors:
     places: ErrorMap
     mismatched: int = 0
     not_finite: int = 0
+    unwritten: int = 0
     worst: list[Outlier] = field(default_factory=list)
     tolerance_used: float = 0.0
     absolute_error: float = 0.0
@@ -85,7 +116,23 @@ class Errors:
 
 def match_outputs(got: object, expected: object, tolerance: Tolerances, listed: int = 5) -> Match:
     """Matches tensors, or containers of them, part by part."""
-    return _match(got, expected, tolerance, listed, "the output")
+    return _match(got, expected, tolerance, listed, WHOLE)
+
+
+def match_strictly(check: ToleranceCheck, data: Any, got: Any, expected: Any) -> Match:
+    """By the task's tolerance, except that a relative one does not hold for integers."""
+    match = check.compare(data, got, expected)
+    for name, part, right in paired(got, expected) if match.passed else ():
+        if is_integral(right) and is_integral(part) and not torch.equal(part.to(right), right):
+            zero, one = (with_parts(expected, {name: torch.full_like(right, value)}) for value in (0, 1))
+            # An author who allows an absolute error of 1, as for quantised values, means it.
+            if not check.compare(data, one, zero).passed:
+                share = 1 - (match.accuracy.share_allowed_outside or 0)
+                exact = match_tensors(part, right, Tolerance(0.0, 0.0, share_required=share), name=name)
+                if not exact.passed:
+                    message = f"Integers must be exact, but for indices of equal values.\n{exact.message}"
+                    return Match(False, message, match.accuracy, mismatch=exact.mismatch, as_published=True)
+    return match
 
 
 def worst_accuracy(first: Accuracy, second: Accuracy) -> Accuracy:
@@ -97,13 +144,21 @@ def worst_accuracy(first: Accuracy, second: Accuracy) -> Accuracy:
 
 
 def _match(got: object, expected: object, tolerance: Tolerances, listed: int, name: str) -> Match:
-    if not isinstance(tolerance, Tolerance) and _keys(tolerance) != _keys(expected):
+    is_for_all_parts = isinstance(tolerance, Tolerance | ByDtype)
+    if not is_for_all_parts and _keys(tolerance) != _keys(expected):
         raise BrokenReference(f"{name} is {_kind(expected)}, and its tolerance is {_kind(tolerance)}")
     if isinstance(expected, int | float) and isinstance(got, int | float):
         got, expected = (torch.tensor(number, dtype=torch.float64) for number in (got, expected))
     if isinstance(expected, torch.Tensor) and isinstance(got, torch.Tensor):
+        if isinstance(tolerance, ByDtype):
+            tolerance = (
+                Tolerance(0.0, 0.0)
+                if is_integral(expected) and expected.dtype not in tolerance
+                else tolerance[expected.dtype]
+            )
         assert isinstance(tolerance, Tolerance)
-        return _match_tensors(got, expected, tolerance, listed, name)
+        return match_tensors(got, expected, tolerance, listed, name)
+    parts: list[tuple[Any, object, object]]
     if isinstance(expected, tuple | list) and isinstance(got, tuple | list) and len(got) == len(expected):
         parts = [(index, got[index], part) for index, part in enumerate(expected)]
     elif isinstance(expected, dict) and isinstance(got, dict) and got.keys() == expected.keys():
@@ -114,14 +169,14 @@ def _match(got: object, expected: object, tolerance: Tolerances, listed: int, na
         return Match(
             False, f"{name} is {_kind(got)}, expected {_kind(expected)}", cause=Cause.WRONG_STRUCTURE
         )
-    accuracy = Accuracy()
+    accuracy, objection = Accuracy(), None
     for key, got_part, expected_part in parts:
-        own = tolerance if isinstance(tolerance, Tolerance) else tolerance[key]
+        own = tolerance if isinstance(tolerance, Tolerance | ByDtype) else tolerance[key]
         match = _match(got_part, expected_part, own, listed, f"{name}[{key!r}]")
-        if not match.passed:
+        if not match.as_published:
             return match
-        accuracy = worst_accuracy(accuracy, match.accuracy)
-    return Match(True, accuracy=accuracy)
+        accuracy, objection = worst_accuracy(accuracy, match.accuracy), objection if match.passed else match
+    return objection or Match(True, accuracy=accuracy)
 
 
 def _keys(value: object) -> set[object] | None:
@@ -138,8 +193,8 @@ def _kind(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _match_tensors(
-    got: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, listed: int, name: str
+def match_tensors(
+    got: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, listed: int = 5, name: str = WHOLE
 ) -> Match:
     if got.shape != expected.shape:
         message = f"{name} has shape {list(got.shape)}, expected {list(expected.shape)}"
@@ -158,7 +213,7 @@ def _match_tensors(
         )
 
     errors, position = Errors(ErrorMap(got.shape)), 0
-    for got_piece, expected_piece in _pieces(got.detach(), expected.detach()):
+    for got_piece, expected_piece in pieces(got.detach(), expected.detach()):
         _add_piece(got_piece, expected_piece, tolerance, listed, position, errors)
         position += got_piece.numel()
     may_miss = tolerance.share_required < 1
@@ -169,22 +224,16 @@ def _match_tensors(
         share_outside=errors.mismatched / max(position, 1) if may_miss else None,
         share_allowed_outside=round(1 - tolerance.share_required, 9) if may_miss else None,
     )
-    if not errors.not_finite and position - errors.mismatched >= tolerance.share_required * position:
+    as_published = (
+        not errors.not_finite and position - errors.mismatched >= tolerance.share_required * position
+    )
+    if as_published and not errors.unwritten:
         return Match(True, accuracy=accuracy)
     mismatch = _mismatch(errors, got.shape, name)
-    return Match(False, _describe(mismatch, tolerance), accuracy, mismatch=mismatch)
-
-
-def _pieces(got: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Views of both, in index order. Flattening instead would copy a strided tensor whole."""
-    if got.numel() <= PIECE_ELEMENTS:
-        if got.numel():
-            yield got, expected
-    elif rows := PIECE_ELEMENTS // got[0].numel():
-        yield from zip(got.split(rows), expected.split(rows), strict=True)
-    else:
-        for got_row, expected_row in zip(got, expected, strict=True):
-            yield from _pieces(got_row, expected_row)
+    message = _describe(mismatch, tolerance)
+    if errors.unwritten:
+        message = f"{errors.unwritten:,} elements were never written, which is no rounding error.\n{message}"
+    return Match(False, message, accuracy, mismatch=mismatch, as_published=as_published)
 
 
 def _working_dtype(*tensors: torch.Tensor) -> torch.dtype:
@@ -225,6 +274,8 @@ def _add_piece(
     excess = excess.nan_to_num_(math.inf, math.inf).masked_fill_(equal, 0.0).flatten()
     count = int(wrong.sum())
     errors.mismatched += count
+    if tolerance.share_required < 1:
+        errors.unwritten += int((wrong & is_unwritten(got)).sum())
     if count:
         errors.places.add(wrong, position)
     errors.not_finite += int((wrong & ~wide_got.isfinite()).sum())

@@ -1,18 +1,80 @@
-"""Answers that a checker must refuse, made from the right one."""
+"""What a task must refuse: answers that are made from the right one, and kernels made from the reference."""
 
+import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
+
+from kernelcup.correctness.match import Reference
+from kernelcup.correctness.probes import measurements_in
 
 PART = 8
 # Fewer elements than this may all be near zero by chance.
 LEAST_ZEROED = 16
+# Of a deep model's operations, this many are left out, one at a time.
+MOST_LEFT_OUT = 6
+# Leaving out an operation that only moves or converts values would make no other function.
+_ONLY_MOVES = re.compile("__get|clone|contiguous|copy|detach|expand|flatten|float|like|reshape|view")
 
 Answers = Iterator[tuple[str, Any]]
-"""Each with a description, and made only when it is wanted: an output may take gigabytes."""
+"""Each has a description, and is made only when it is wanted, since an output may take gigabytes."""
 Spoiler = Callable[[torch.Tensor], Iterator[tuple[str, torch.Tensor]]]
+
+
+Mutant = Callable[[Reference, Any], Any]
+"""Takes a reference and its inputs, and answers as a wrong kernel would."""
+
+
+def wrong_kernels(reference: Reference, data: Any) -> dict[str, Mutant]:
+    """The reference with one of its operations left out, or reading half of its input twice."""
+    with _LeavingOut(None) as listing:
+        reference(data)
+    names, last = listing.operations, len(listing.operations) - 1
+    spread = (round(step * last / (MOST_LEFT_OUT - 1)) for step in range(MOST_LEFT_OUT))
+    numbers = range(len(names)) if len(names) <= MOST_LEFT_OUT else spread
+    kernels: dict[str, Mutant] = {
+        f"leaves out operation {n + 1}, `{names[n]}`": partial(_without, n) for n in numbers
+    }
+    return kernels | ({"reads half of its input twice": _reading_half} if measurements_in(data) else {})
+
+
+def _without(number: int, reference: Reference, data: Any) -> Any:
+    with _LeavingOut(number):
+        return reference(data)
+
+
+def _reading_half(reference: Reference, data: Any) -> Any:
+    first = measurements_in(data)[0]
+    along_longest = first.movedim(first.shape.index(max(first.shape)), 0)
+    half = len(along_longest) // 2
+    along_longest[half : 2 * half] = along_longest[:half].clone()
+    return reference(data)
+
+
+class _LeavingOut(TorchFunctionMode):
+    """Lists the operations whose result is like their first argument, and so could be left out unnoticed."""
+
+    def __init__(self, number: int | None) -> None:
+        super().__init__()
+        self.operations: list[str] = []
+        self._number = number
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, given = getattr(func, "__name__", ""), args[0] if args else None
+        if not isinstance(given, torch.Tensor) or not given.is_floating_point() or _ONLY_MOVES.search(name):
+            return func(*args, **(kwargs or {}))
+        is_left_out = len(self.operations) == self._number
+        # The operation may work in place, and only its result shows whether it counts.
+        unchanged = given.clone() if is_left_out else given
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, torch.Tensor) or (result.shape, result.dtype) != (given.shape, given.dtype):
+            return result
+        self.operations.append(name)
+        return unchanged if is_left_out else result
 
 
 def zeros(expected: Any) -> Any:

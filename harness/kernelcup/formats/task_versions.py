@@ -6,6 +6,8 @@ import warnings
 from kernelcup.model.entry import Files, digest_of
 
 VERSION_CHARACTERS = 12
+# Where the checker is ours and not the task's, this is part of the version. It rises when verdicts change.
+RULES_REVISION = 2
 
 
 def version_of(files: Files, *settings: object) -> str:

@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from kernelcup.correctness.exact import Draw
 from kernelcup.diagnosis.endings import out_of_gpu_memory
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
 from kernelcup.model.failure import Failure
@@ -34,7 +35,7 @@ def assign_blame(problem: Problem, case: Case, available_at_start: int, details:
 def _needed_bytes(problem: Problem, case: Case) -> int | None:
     torch.cuda.reset_peak_memory_stats()
     try:
-        data = problem.generate(case.params, seed=0)
+        data = problem.generate(Draw(case.params, seed=0))
         input_bytes = sum(tensor.nbytes for tensor in flatten_inputs(data)[1])
         if problem.has_reference:
             problem.check(data, problem.reference(data))

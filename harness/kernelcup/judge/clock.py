@@ -31,10 +31,10 @@ def clocked_call(
     data: object,
     style: calls.Style = "plain",
     starts_case: bool = False,
-    is_test: bool = False,
+    zone_byte: int | None = None,
 ) -> tuple[Call, object]:
     """Also returns the call's output, which is valid until the next call."""
-    prepared = transfer.stage(data, style, starts_case, is_test)
+    prepared = transfer.stage(data, style, starts_case, zone_byte)
     started_ns = time.perf_counter_ns()
     transfer.deliver(prepared)
     returned = transfer.fetch()

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from kernelcup.judge.problem import Problem
-from kernelcup.tensors.inputs import flatten_inputs, restore_inputs
+from kernelcup.tensors.inputs import on_host
 
 
 class FailedCall(NamedTuple):
@@ -17,20 +17,8 @@ class FailedCall(NamedTuple):
 
     def save(self, problem: Problem, files: Mapping[str, BinaryIO]) -> None:
         """Leaves a file empty if there is no such part."""
-        torch.save(_on_host(self.inputs()), files["inputs"])
+        torch.save(on_host(self.inputs()), files["inputs"])
         if self.has_returned:
-            torch.save(_on_host(self.output), files["output"])
+            torch.save(on_host(self.output), files["output"])
         if problem.has_reference:
-            torch.save(_on_host(problem.reference(self.inputs())), files["expected"])
-
-
-def _on_host(value: object) -> Any:
-    pickled, tensors = flatten_inputs(value)
-    # Torch cannot copy every narrow dtype as itself.
-    plain = (
-        tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor.detach() for tensor in tensors
-    )
-    copies = [
-        copy.to("cpu", copy=True).view(tensor.dtype) for copy, tensor in zip(plain, tensors, strict=True)
-    ]
-    return restore_inputs(pickled, copies)
+            torch.save(on_host(problem.reference(self.inputs())), files["expected"])

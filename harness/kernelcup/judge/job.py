@@ -14,14 +14,14 @@ from kernelcup.cuda.l2 import L2Flush
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.judge import capacity
 from kernelcup.judge.candidate import Candidate
-from kernelcup.judge.problem import JudgeOutOfMemory, Problem
+from kernelcup.judge.problem import Problem
 from kernelcup.judge.replay import ReplayerClient
 from kernelcup.judge.seeds import Seeds, model_seed
 from kernelcup.judge.timing import Timing
 from kernelcup.judge.transfer import Transfer
 from kernelcup.model.failure import Cause, Failure, Rejection
 from kernelcup.model.run import CaseResult, Verdict
-from kernelcup.model.task import Case
+from kernelcup.model.task import Case, Params
 from kernelcup.protocol import calls
 from kernelcup.protocol.jobs import DUMP_PARTS, Finished, Job, Progress, Stage
 from kernelcup.protocol.worker_client import HEARTBEAT_S, WorkerClient
@@ -32,6 +32,10 @@ MOST_REPEATED_GPU_BYTES = 1 << 30
 MOST_REPEATED_CPU_BYTES = 64 << 20
 # A test is repeated only while this share of the deadline is left, so that repeats make no entry miss it.
 LEAST_TIME_LEFT = 0.75
+CONSTANT_ANSWER = (
+    "The task cannot rank anyone: nothing tells its answer from zeros or from another input's answer, so a "
+    "kernel that ignores its input would win."
+)
 
 
 @dataclass
@@ -68,16 +72,26 @@ class JobRun:
         ]
         self._timing = Timing(job, self._problem, resources.memory, self._candidates, self._replayers)
         self._current = self._candidates[0]
+        self._probed: list[Params] = []
+        self._problem.unfit_probes = job.unfit_probes
 
     def run(self) -> Finished:
         failure = self._first_failure()
         dump_error = self._dump()
         if not failure or failure.verdict is not Verdict.TASK_ERROR:
-            notes = self._problem.end_run()
-            for candidate in self._candidates:
-                candidate.result.notes += notes
+            self._problem.end_run()
+        current, benchmarks_as_published = self._current, []
+        failure = failure and replace(failure, case=self._case, accuracy=current.accuracy)
+        if current.objection and not (
+            failure and failure.verdict in (Verdict.TASK_ERROR, Verdict.JUDGE_ERROR)
+        ):
+            as_published = current.result.as_published and not (failure and failure.verdict.is_judgement)
+            benchmarks_as_published = current.result.benchmarks if as_published and not failure else []
+            failure, current.result = current.objection
+            current.result.as_published = as_published
         return Finished(
-            failure=failure and replace(failure, case=self._case, accuracy=self._current.accuracy),
+            failure=failure,
+            benchmarks_as_published=benchmarks_as_published,
             culprit=self._candidates.index(self._current) if failure else None,
             results=[candidate.result for candidate in self._candidates],
             overhead=self._timing.overhead if self._job.method else None,
@@ -97,26 +111,28 @@ class JobRun:
     def _candidate(self, connection: socket.socket) -> Candidate:
         worker = WorkerClient(connection, self._job.timeout_s, self._job.build_timeout_s, self._report)
         transfer = Transfer(worker, self._resources.memory, self._resources.flush_cache)
-        return Candidate(worker, transfer, self._problem, self._seeds, self._give_turn)
+        return Candidate(self._job, worker, transfer, self._problem, self._seeds, self._give_turn)
 
     def _first_failure(self) -> Failure | None:
-        on_gpu = self._resources.on_gpu
+        on_gpu, is_the_judges = self._resources.on_gpu, False
         available_bytes = capacity.available_bytes() if on_gpu else 0
         try:
             self._carry_out()
-            return None
+            failure = None
         except Rejection as rejection:
-            if rejection.failure.cause is not Cause.GPU_MEMORY or not on_gpu or not self._case:
-                return rejection.failure
-            details = rejection.failure.message
+            failure = rejection.failure
         except Exception as error:
-            if not isinstance(error, JudgeOutOfMemory) and not is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
-            details = "The judge had none left to check it with."
-        finally:
-            self._dismiss()
+            failure = Failure(Cause.CASE_TOO_LARGE, "The judge had none left to check it with.")
+            is_the_judges = True
+        self._dismiss()
+        if not failure or not (
+            is_the_judges or (failure.cause is Cause.GPU_MEMORY and on_gpu and self._case)
+        ):
+            return failure
         if on_gpu and self._case:
-            return capacity.assign_blame(self._problem, self._case, available_bytes, details)
+            return capacity.assign_blame(self._problem, self._case, available_bytes, failure.message)
         return Failure(Cause.CASE_TOO_LARGE, "The judge ran out of memory, which is not the entry's fault.")
 
     def _carry_out(self) -> None:
@@ -127,14 +143,24 @@ class JobRun:
             candidate.worker.start_deadlines()
             candidate.worker.say(calls.Load(entry, self._problem.task.files, weights_seed))
             self._problem.begin_run(weights_seed)
-            candidate.worker.expect(calls.Loaded)
+            candidate.weight_sums = candidate.worker.expect(calls.Loaded).weight_sums
         for case in self._job.cases:
             self._stage, self._case = "testing" if case.kind == "test" else "timing", case
             self._resources.memory.release_cached()
             for candidate in self._candidates:
                 candidate.begin_case()
+                if (
+                    not candidate.objection
+                    and self._job.purpose != "baseline"
+                    and self._problem.ranks_nobody(case.params)
+                ):
+                    candidate.refuse(
+                        Failure(Cause.CONSTANT_ANSWER, CONSTANT_ANSWER, case), is_ours_alone=True
+                    )
             (self._benchmark if case.kind == "benchmark" and self._job.method else self._test)(case)
             self._cases_done += 1
+        for candidate in self._candidates:
+            self._credit_kernels(candidate)
 
     def _start(self) -> None:
         """The workers and the replayers all make their CUDA contexts at once."""
@@ -172,6 +198,7 @@ class JobRun:
             # A second call sees through whatever was cached from the first.
             if self._is_worth_repeating(case, candidate, first.input_bytes):
                 candidate.call(case)
+        self._probe(case)
         self._record_untimed(case)
 
     def _is_worth_repeating(self, case: Case, candidate: Candidate, input_bytes: int) -> bool:
@@ -186,10 +213,38 @@ class JobRun:
     def _benchmark(self, case: Case) -> None:
         for candidate in self._candidates:
             candidate.call(case)
+        self._probe(case)
         if any(candidate.result.stand_in for candidate in self._candidates):
             self._record_untimed(case)
-        else:
+            return
+        with contextlib.ExitStack() as stack:
+            for candidate in self._candidates:
+                stack.enter_context(candidate.probing(self._problem.survey(case.params).timed_on))
             self._timing.time(case)
+
+    def _probe(self, case: Case) -> None:
+        if case.params not in self._probed:
+            self._probed.append(case.params)
+            for candidate in self._candidates:
+                for probe in candidate.kinds_of_input(case)[1:]:
+                    with candidate.probing(probe), candidate.worker.apart():
+                        if candidate.probe:
+                            candidate.call(case)
+
+    def _credit_kernels(self, candidate: Candidate) -> None:
+        """On a GPU each replay has done this. Without one, only the absence of own kernels can be shown."""
+        result, remarks = candidate.result, candidate.remarks
+        if remarks.failed_build:
+            result.notes.append(
+                f"A kernel never compiled, and the entry went on without it. {remarks.failed_build}"
+            )
+        if self._resources.on_gpu or candidate.objection or self._job.purpose not in ("score", "repeat"):
+            return
+        if remarks.stand_in != "interpreter":
+            result.own_kernel_share = None if remarks.has_built else 0.0
+        elif candidate.needs_no_kernels(self._job.cases[-1]):
+            result.own_kernel_share = 0.0
+            result.notes.append("The answer is right without the entry's own kernels, so their share is 0.")
 
     def _record_untimed(self, case: Case) -> None:
         for candidate in self._candidates:

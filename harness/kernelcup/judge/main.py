@@ -6,11 +6,12 @@ import traceback
 
 import torch
 
+from kernelcup.correctness.exact import Draw
+from kernelcup.correctness.probes import UnfitProbe
 from kernelcup.cuda.abilities import require_shared_memory
-from kernelcup.judge.audit import audit_case
+from kernelcup.judge.audit import Audit
 from kernelcup.judge.job import JobRun, Resources
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
-from kernelcup.judge.seeds import Seeds
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Params, describe_params
 from kernelcup.protocol import jobs
@@ -36,6 +37,9 @@ def serve(connection: socket.socket) -> None:
         pass
     except Rejection as rejection:
         channel.send(jobs.Stopped(rejection.failure.cause, rejection.failure.message))
+    except UnfitProbe as unfit:
+        # An assertion that failed on the GPU has ended this context, so a new judge must take over.
+        channel.send(jobs.Finished(unfit_probe=str(unfit)))
     except JudgeOutOfMemory:
         channel.send(jobs.Stopped(Cause.CASE_TOO_LARGE, "The task ran out of memory here."))
     except Exception:
@@ -64,14 +68,13 @@ def _carry_out(order: jobs.Order, resources: Resources, descriptors: list[int]) 
     if isinstance(order, jobs.Outline):
         return jobs.Outlined([_outline(resources.problem, params) for params in order.cases])
     assert isinstance(order, jobs.Audit)
-    findings: list[jobs.Finding] = []
-    seeds, bits = Seeds(order.seed), resources.problem.seed_bits(order.cases[0])
+    audit = Audit(resources.problem, order.seed)
     for done, params in enumerate(order.cases):
         resources.report(jobs.Progress("testing", done, len(order.cases), describe_params(params)))
-        findings += audit_case(resources.problem, params, seeds.draw(bits=bits), seeds.draw(bits=bits))
-    return jobs.Audited(findings)
+        audit.examine(params)
+    return audit.conclusion()
 
 
 def _outline(problem: Problem, params: Params) -> Arguments:
-    pickled, tensors = flatten_inputs(problem.generate(params, seed=0))
+    pickled, tensors = flatten_inputs(problem.generate(Draw(params, seed=0)))
     return Arguments(pickled, pack(tensors, problem.device).layout)

@@ -3,32 +3,31 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from kernelcup.correctness.exact import exact_answer
-from kernelcup.correctness.match import BrokenReference, Match
-from kernelcup.correctness.mutants import zeros
+from kernelcup.correctness import rules
+from kernelcup.correctness.exact import Draw, Question
+from kernelcup.correctness.match import BrokenReference, Match, Reference, ToleranceCheck
+from kernelcup.correctness.probes import PROBES, UnfitProbe, apply_probe
+from kernelcup.correctness.survey import Survey, survey_case
 from kernelcup.diagnosis.exceptions import explain_task_error
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.model.entry import lay_out
 from kernelcup.model.failure import Cause, Rejection
-from kernelcup.model.task import Params, Task, describe_params
+from kernelcup.model.task import Params, Task
 from kernelcup.tensors.inputs import flatten_inputs, set_seed
 from kernelcup.tensors.poison import poison, watching_allocations
 
 SEED_BITS = 31
 SMALL_SEED_BITS = 14
-# In tolerances. No rounding explains a larger miss.
-NEAR_MISS = 1000
 
 
-class JudgeOutOfMemory(Exception):
+class JudgeOutOfMemory(MemoryError):
     pass
 
 
@@ -37,41 +36,38 @@ class Problem:
         self.task, self.device = task, device
         self._folder = Path.cwd()
         self._seed_bits: int | None = None
-        self._zeros_pass: dict[str, bool] = {}
-        self._exact_fails: dict[str, bool] = {}
-        self._notes: list[str] = []
+        self._surveys: dict[str, Survey] = {}
+        self.unfit_probes: frozenset[str] = frozenset()
         lay_out(task.files, self._folder)
         sys.path.insert(0, str(self._folder))
         torch.set_float32_matmul_precision("highest")
         with self._task_code("Importing reference.py"):
+            _adopt_own_utils()
             self._module = importlib.import_module("reference")
         for name in ("generate_input", "check_implementation"):
             if not callable(getattr(self._module, name, None)):
                 raise Rejection(Cause.TASK_FAILED, f"The task's reference.py does not define `{name}`.")
         self._accepted = inspect.signature(self._module.generate_input).parameters
+        checker = self._module.check_implementation
+        self.tolerance = checker if isinstance(checker, ToleranceCheck) else None
 
     @property
     def has_reference(self) -> bool:
-        return hasattr(self._module, "ref_kernel")
-
-    @property
-    def _watches_its_checks(self) -> bool:
-        """Such a task makes its own notes, and would take a made-up answer's check for a call."""
-        return hasattr(self._module, "end_run")
+        return hasattr(self._module, "ref_kernel") or self.tolerance is not None
 
     def begin_run(self, model_seed: int) -> None:
         if hasattr(self._module, "begin_run"):
+            # The task's answers depend on this run's weights.
+            self._surveys.clear()
             with self._task_code("begin_run"):
                 self._module.begin_run(model_seed, str(self.device))
 
-    def end_run(self) -> list[str]:
-        """What there is to say of the task, after a run."""
-        notes, self._notes = self._notes, []
+    def end_run(self) -> None:
         with self._task_code("end_run"):
-            return [*notes, *map(str, getattr(self._module, "end_run", list)())]
+            getattr(self._module, "end_run", lambda: None)()
 
-    def generate(self, params: Params, seed: int, poisoned: bool = False) -> Any:
-        """`poisoned` fills the buffers that the generator leaves empty."""
+    def generate(self, draw: Draw) -> Any:
+        params, seed, poisoned, probe = draw
         extras: Params = {"device": str(self.device)} if "device" in self._accepted else {}
         if "seed" in self._accepted or any(p.kind is p.VAR_KEYWORD for p in self._accepted.values()):
             extras["seed"] = seed
@@ -82,6 +78,8 @@ class Problem:
             data = self._module.generate_input(**(params | extras))
         with self._task_code("Pickling the inputs, which is how they reach the entry,"):
             flatten_inputs(data)
+        if probe:
+            apply_probe(probe, data, seed)
         return data
 
     def seed_bits(self, params: Params) -> int:
@@ -90,7 +88,7 @@ class Problem:
         """
         if self._seed_bits is None:
             large = 1 << (SEED_BITS - 1)
-            tensors = flatten_inputs(self.generate(params, large))[1]
+            tensors = flatten_inputs(self.generate(Draw(params, large)))[1]
             firsts = [
                 t[(0,) * t.dim()].item()
                 for t in tensors
@@ -102,14 +100,14 @@ class Problem:
 
     def reference(self, data: Any) -> Any:
         with self._task_code("ref_kernel"):
-            return self._module.ref_kernel(data)
+            return self.spare_reference()(data)
 
-    def exact_answer(self, data: Any, expected: Any) -> Any:
-        """The reference's answer without its rounding errors, or None if it cannot run in fp64."""
-        try:
-            return exact_answer(self._module.ref_kernel, data, expected)
-        except Exception:
-            return None
+    def spare_reference(self) -> Reference:
+        if self.tolerance is None:
+            return self._module.ref_kernel  # type: ignore[no-any-return]
+        return (
+            self.tolerance.spare_reference() if self.tolerance.spare_reference else self.tolerance.reference
+        )
 
     def work(self, params: Params) -> tuple[float, float] | None:
         """The operations and bytes that the task declares for a case."""
@@ -119,83 +117,69 @@ class Problem:
             flops, nbytes = self._module.work(**params)
             return float(flops), float(nbytes)
 
+    def explain_weights(self, entry_sums: list[tuple[int, float]]) -> str:
+        with self._task_code("explain_weights"):
+            return (
+                str(self._module.explain_weights(entry_sums))
+                if entry_sums and hasattr(self._module, "explain_weights")
+                else ""
+            )
+
     def check(self, data: Any, output: object) -> Match:
+        """By the task's own checker alone."""
         with self._task_code("check_implementation"):
-            result = self._module.check_implementation(data, output)
-            if isinstance(result, Match):
-                return result
-            if isinstance(result, str):
-                return Match(not result, result)
-            passed, message = result
-            return Match(bool(passed), str(message))
+            return _as_match(self._module.check_implementation(data, output))
 
-    def accepts(self, data: Any, answer: object) -> bool:
-        """For an answer that is made up, on which a checker may well raise."""
-        try:
-            return self.check(data, answer).passed
-        except Rejection:
-            return False
+    def survey(self, params: Params) -> Survey:
+        if (key := repr(params)) not in self._surveys:
+            probes = [probe for probe in PROBES if self.task.probes and probe not in self.unfit_probes]
+            with self._task_code("ref_kernel"):
+                self._surveys[key] = survey_case(self, params, probes) if self.has_reference else Survey()
+        return self._surveys[key]
 
-    def judge_output(self, params: Params, seed: int, data: Any, output: object) -> Match:
-        """Like `check`, but a hand-written checker's refusal stands only if the reference gets past it."""
+    def ranks_nobody(self, params: Params) -> bool:
+        """One case may well have a constant answer, as an empty batch does. All of them may not."""
+        tests, benchmarks = self.task.cases(self.device.type == "cuda")
+        return all(self.survey(case).is_constant for case in [params, *tests, *benchmarks])
+
+    def judge(self, question: Question, output: object, as_published: bool = False) -> Match:
+        """A hand-written checker's refusal stands only if the reference gets past it."""
+        survey = Survey() if as_published else self.survey(question.draw.params)
         try:
-            match = self.check(data, output)
-            if match.passed:
-                self._try_zeros(params, seed, output)
+            with self._task_code("check_implementation"):
+                if as_published:
+                    match = rules.judge_as_published(question, output)
+                else:
+                    match = rules.judge_output(question, survey, output)
+            if match.passed or match.as_published or self.tolerance:
                 return match
-            if match.accuracy.tolerance_used is not None:
-                return self._minding_own_error(params, seed, match)
         except Rejection as fault:
             if fault.failure.cause is not Cause.TASK_FAILED or not self.has_reference:
                 raise
             message = f"The task's checker could not read the output. {fault.failure.message}"
             match = Match(False, message, cause=Cause.WRONG_STRUCTURE)
         if self.has_reference:
-            expected = self.reference(self.generate(params, seed))
-            passed, message = self.check(self.generate(params, seed), expected)
+            passed, message = self.check(
+                self.generate(question.draw), self.reference(self.generate(question.draw))
+            )
             if not passed:
                 raise Rejection(
                     Cause.BROKEN_REFERENCE, f"The task's reference fails its own check: {message}"
                 )
         return match
 
-    def _try_zeros(self, params: Params, seed: int, output: object) -> None:
-        """Once for a case, and only where zeros stand a chance: it takes another run of the reference."""
-        if self._watches_its_checks:
-            return
-        if (key := repr(params)) not in self._zeros_pass:
-            is_worth_trying = not self._zeros_pass or _is_faint(output)
-            self._zeros_pass[key] = is_worth_trying and self.accepts(
-                self.generate(params, seed), zeros(output)
-            )
-        if self._zeros_pass[key] and not self._notes:
-            self._notes.append(
-                f"Zeros pass this task with {describe_params(params)}: the tolerance is too loose for being "
-                "accepted to prove anything there. See `check-task`."
-            )
-
-    def _minding_own_error(self, params: Params, seed: int, match: Match) -> Match:
-        """An entry may miss the reference by being the more exact of the two."""
-        if self._watches_its_checks or not self.has_reference:
-            return match
-        mismatch, used = match.mismatch, match.accuracy.tolerance_used or 0.0
-        if not mismatch or mismatch.not_finite or used > NEAR_MISS:
-            return match
-        if (key := repr(params)) not in self._exact_fails:
-            expected = self.reference(self.generate(params, seed))
-            exact = self.exact_answer(self.generate(params, seed), expected)
-            self._exact_fails[key] = exact is not None and not self.accepts(
-                self.generate(params, seed), exact
-            )
-        if not self._exact_fails[key]:
-            return match
-        remark = "The reference's own error exceeds the tolerance: its answer in fp64 fails too."
-        return Match(False, f"{match.message}\n{remark}", match.accuracy, match.cause, mismatch)
+    def accepts(self, question: Question, answer: object) -> bool:
+        """For an answer that is made up. A checker may well raise on it, and that blames nobody."""
+        with suppress(Rejection), self._task_code("check_implementation"):
+            return rules.accepts(question, self.survey(question.draw.params), answer)
+        return False
 
     @contextmanager
     def _task_code(self, doing: str) -> Iterator[None]:
         try:
             yield
+        except (Rejection, UnfitProbe):
+            raise
         except BrokenReference as error:
             raise Rejection(Cause.BROKEN_REFERENCE, f"The task is at fault: {error}.") from None
         except (Exception, SystemExit) as error:
@@ -204,8 +188,26 @@ class Problem:
             raise explain_task_error(error, doing, self._folder, self.device.type == "cuda") from None
 
 
-def _is_faint(output: object) -> bool:
-    """Whether no value reaches 1, which is beyond any usual `atol`."""
-    parts = (part for part in tree_leaves(output) if isinstance(part, torch.Tensor) and part.numel())
-    floats = (part for part in parts if part.is_floating_point() and part.itemsize > 1)
-    return all(part.amax() < 1 and part.amin() > -1 for part in floats)
+def _as_match(result: Any) -> Match:
+    if isinstance(result, Match):
+        return result
+    if isinstance(result, str):
+        return Match(not result, result)
+    passed, message = result
+    return Match(bool(passed), str(message))
+
+
+def _adopt_own_utils() -> None:
+    """A task may bring its own `make_match_reference`, as GPU MODE's do. That is a tolerance all the same."""
+    if not Path("utils.py").is_file() or "def make_match_reference" not in Path("utils.py").read_text():
+        return
+    utils: Any = importlib.import_module("utils")
+    make_theirs: Callable[..., Callable[[Any, Any], Any]] = utils.make_match_reference
+
+    def make_ours(reference: Reference, *settings: Any, **named: Any) -> ToleranceCheck:
+        def compare(data: Any, got: Any, expected: Any) -> Match:
+            return _as_match(make_theirs(lambda _: expected, *settings, **named)(data, got))
+
+        return ToleranceCheck(reference, compare)
+
+    utils.make_match_reference = make_ours

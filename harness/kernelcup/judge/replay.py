@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 import torch
+from msgspec.structs import astuple
 
+from kernelcup.correctness.exact import Question
 from kernelcup.cuda.tape import MAX_TAPE_BYTES
 from kernelcup.diagnosis.endings import blaming_the_recorder
 from kernelcup.judge.candidate import Candidate
@@ -90,16 +92,19 @@ class ReplayerClient:
         self.binaries, self._is_loaded = loaded.binaries, True
         return loaded.doubt
 
-    def play(self) -> float:
-        return self._calibration.time_us(self._measure())
+    def play(self, without_own_kernels: bool) -> float:
+        return self._calibration.time_us(self._measure(without_own_kernels))
 
-    def unload(self, apportion: bool) -> float | None:
+    def apportion(self) -> replays.Shares:
+        self._say(replays.Apportion())
+        return self._expect(replays.Shares)
+
+    def unload(self) -> None:
         if self._is_loaded:
             self._is_loaded = False
             with contextlib.suppress(NotReplayable):
-                self._say(replays.Unload(apportion))
-                return self._expect(replays.Unloaded).own_share
-        return None
+                self._say(replays.Unload())
+                self._expect(replays.Unloaded)
 
     def _measure_empty(self) -> replays.Reading:
         # A reading is 0.7 µs shorter just after another context has had the GPU, as before every real replay.
@@ -107,8 +112,8 @@ class ReplayerClient:
         torch.cuda.synchronize()
         return self._measure()
 
-    def _measure(self) -> replays.Reading:
-        self._say(replays.Play())
+    def _measure(self, without_own_kernels: bool = False) -> replays.Reading:
+        self._say(replays.Play(without_own_kernels))
         return self._expect(replays.Reading)
 
     def _say(self, request: replays.Request, descriptors: Sequence[int] = ()) -> None:
@@ -149,31 +154,65 @@ class Replay:
     def time_us(self) -> float:
         """Replays once, on new inputs, and checks the output."""
         with _leaving_room():
-            box = self._load() if self._box is None else self._box
-            inputs = self._candidate.draw(self._case, "replay")
-            pickled, tensors = flatten_inputs(inputs.data)
-            packed, recorded = packing.pack(tensors, self._memory.device), self._recorded.prepared.arguments
-            if packed.layout != recorded.layout:
-                raise NotReplayable("The task's inputs change their shapes from call to call.")
-            packed.copy_into(box.data_ptr(), self._memory)
-            self._memory.synchronize()
-            time_us = self._replayer.play()
-            output = self._candidate.transfer.unpack(self._recorded.returned, box)
-            match = self._candidate.check(self._case, inputs, output)
-        if not match.passed:
-            if pickled != recorded.pickled or any(block.on_host for block in packed.layout.blocks):
-                self._doubt = "Some of the task's inputs lie on the host, and change."
-            raise NotReplayable(f"Its replay was wrong. {self._doubt}")
-        self._candidate.count(match)
+            if self._box is None:
+                self._load()
+                self._try_other_inputs()
+            return self._checked_us()
+
+    def own_share(self) -> float | None:
+        """The share of the time in the entry's own kernels. It is 0 if the answer is right without them."""
+        share = None
+        with contextlib.suppress(NotReplayable), _leaving_room():
+            share, has_other_work = astuple(self._replayer.apportion())
+            if share and has_other_work and all(map(self._is_right_without_own, self._kinds_of_input())):
+                self._candidate.result.notes.append(
+                    f"In {self._case} the answer is right without the entry's own kernels: their share is 0."
+                )
+                return 0.0
+        return share
+
+    def close(self) -> None:
+        self._box = None
+        self._replayer.unload()
+
+    def _kinds_of_input(self) -> list[str | None]:
+        return self._candidate.kinds_of_input(self._case)
+
+    def _try_other_inputs(self) -> None:
+        """Otherwise an entry could look at its inputs on the host, and record a way that suits only those."""
+        for probe in [probe for probe in self._kinds_of_input() if probe != self._candidate.probe]:
+            with self._candidate.probing(probe):
+                self._checked_us()
+
+    def _is_right_without_own(self, probe: str | None) -> bool:
+        with self._candidate.probing(probe):
+            question, output, _ = self._play("hollow replay", without_own_kernels=True)
+        return self._candidate.accepts(question, output)
+
+    def _checked_us(self) -> float:
+        question, output, time_us = self._play("replay")
+        if not (match := self._candidate.check(question, output)).passed:
+            where = f" on the probe `{question.draw.probe}`" if question.draw.probe else ""
+            raise NotReplayable(f"Its replay was wrong{where}. {self._doubt}")
+        self._candidate.count(question, match)
         return time_us
 
-    def close(self, apportion: bool = False) -> float | None:
-        """With `apportion`, returns the share of the time that is spent in the entry's own kernels."""
-        self._box = None
-        return self._replayer.unload(apportion)
+    def _play(self, use: str, without_own_kernels: bool = False) -> tuple[Question, object, float]:
+        assert self._box is not None
+        question = self._candidate.ask(self._case, use)
+        pickled, tensors = flatten_inputs(question.data)
+        packed, recorded = packing.pack(tensors, self._memory.device), self._recorded.prepared.arguments
+        if packed.layout != recorded.layout:
+            raise NotReplayable("The task's inputs change their shapes from call to call.")
+        if pickled != recorded.pickled or any(block.on_host for block in packed.layout.blocks):
+            self._doubt = "Some of the task's inputs lie on the host, and change."
+        packed.copy_into(self._box.data_ptr(), self._memory)
+        self._memory.synchronize()
+        time_us = self._replayer.play(without_own_kernels)
+        return question, self._candidate.transfer.unpack(self._recorded.returned, self._box), time_us
 
     @blaming_the_recorder()
-    def _load(self) -> torch.Tensor:
+    def _load(self) -> None:
         layout, transfer = self._recorded.returned.layout, self._candidate.transfer
         if any(block.on_host for block in layout.blocks):
             raise NotReplayable("Its output lies on the host. Return tensors on the GPU.")
@@ -201,7 +240,6 @@ class Replay:
             self._doubt = self._replayer.load(load, descriptor)
         finally:
             os.close(descriptor)
-        return self._box
 
     def _fetch_tape(self) -> tuple[bytes, int]:
         """The judge passes it on unread."""

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from kernelcup.cuda.abilities import timer_tick_us
 from kernelcup.cuda.speed_of_light import speed_of_light
 from kernelcup.judge.candidate import Candidate
@@ -92,7 +94,8 @@ class Timing:
         for candidate, series, stopped in zip(self._candidates, field, stops, strict=True):
             candidate.take_turn()
             apportion = self._job.purpose != "baseline"
-            candidate.record(case, series.result(case.params, candidate.accuracy, card, stopped, apportion))
+            result = series.result(case.params, candidate.accuracy, card, stopped, apportion)
+            candidate.record(case, replace(result, timed_on=candidate.probe))
             if self._job.purpose == "profile":
                 traces = (candidate.call(case, "traced").returned.trace for _ in range(TRACES))
                 candidate.result.profile = max(traces, key=len)
@@ -162,7 +165,9 @@ class Series:
     def result(
         self, params: Params, accuracy: Accuracy, card: Card, stopped: Stopped | None, apportion: bool = False
     ) -> CaseResult:
-        own_share = self._replay.close(apportion) if self._replay else None
+        own_share = self._replay.own_share() if self._replay and apportion else None
+        if self._replay:
+            self._replay.close()
         # An older card's timer is so coarse that a short kernel can read zero.
         coarseness_us = card.tick_us - TICK_US
         median = median_estimate(self.samples_us)

@@ -34,9 +34,14 @@ class Transfer:
         capacity = torch.cuda.mem_get_info()[1] if on_gpu else psutil.virtual_memory().total
         self.max_output_bytes = capacity // 4
         self._boxes: dict[calls.Box, torch.Tensor] = {}
+        self._zone_byte = 0
         self._private = torch.empty(0, dtype=torch.uint8, device=memory.device)
 
-    def stage(self, data: object, style: calls.Style, starts_case: bool, is_test: bool) -> calls.Prepare:
+    def stage(
+        self, data: object, style: calls.Style, starts_case: bool, zone_byte: int | None
+    ) -> calls.Prepare:
+        """Only a test has guard zones, and so a byte to fill them with."""
+        is_test, self._zone_byte = zone_byte is not None, zone_byte or 0
         pickled, tensors = flatten_inputs(data)
         inputs = packing.pack(tensors, self._memory.device)
         inputs = input_zones.with_zones(inputs) if is_test else inputs
@@ -46,8 +51,11 @@ class Transfer:
         self.reserve("outbox", 0)
         prepared = calls.Prepare(calls.Arguments(pickled, inputs.layout), offset, style, starts_case, is_test)
         self._worker.say(prepared)
+        if zone_byte == 0:
+            # What the earlier zones held must not stay behind, in the gaps between later inputs.
+            self._private.zero_()
         inputs.copy_into(self._private_bytes(input_bytes).data_ptr(), self._memory)
-        input_zones.fill_zones(inputs.layout, self._private)
+        input_zones.fill_zones(inputs.layout, self._private, self._zone_byte)
         self._memory.synchronize()
         self._worker.expect(calls.Armed, spin_s=self._spin_s)
         return prepared
@@ -74,7 +82,9 @@ class Transfer:
         return reply
 
     def check_input_zones(self, prepared: calls.Prepare) -> None:
-        input_zones.check_zones(prepared.arguments.layout, self._boxes["inbox"][prepared.inbox_offset :])
+        input_zones.check_zones(
+            prepared.arguments.layout, self._boxes["inbox"][prepared.inbox_offset :], self._zone_byte
+        )
 
     def unpack(self, returned: calls.Returned, buffer: torch.Tensor | None = None) -> object:
         """The fetched output, which is valid until the next call, or a like one from another buffer."""

@@ -20,6 +20,7 @@ class Cause(StrEnum):
         return cause
 
     WRONG_VALUES = "wrong_values", Verdict.WRONG_ANSWER
+    DIFFERENT_FUNCTION = "different_function", Verdict.WRONG_ANSWER
     WRONG_SHAPE = "wrong_shape", Verdict.WRONG_ANSWER
     WRONG_DTYPE = "wrong_dtype", Verdict.WRONG_ANSWER
     WRONG_DEVICE = "wrong_device", Verdict.WRONG_ANSWER
@@ -57,6 +58,7 @@ class Cause(StrEnum):
     TASK_TIMEOUT = "task_timeout", Verdict.TASK_ERROR
     BROKEN_REFERENCE = "broken_reference", Verdict.TASK_ERROR
 
+    CONSTANT_ANSWER = "constant_answer", Verdict.TASK_ERROR
     JUDGE_FAILED = "judge_failed", Verdict.JUDGE_ERROR
     MACHINE_FAILED = "machine_failed", Verdict.JUDGE_ERROR
 

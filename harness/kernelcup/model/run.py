@@ -16,6 +16,7 @@ NO_DEVICE = "none"
 
 TimingMethod = Literal["replay", "cupti", "events", "clock"]
 Proof = Literal["replay", "clock"]
+ProbeOutcome = Literal["passed", "failed", "skipped"]
 
 
 class Mode(StrEnum):
@@ -113,6 +114,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """Why the judge's clock timed it, in a run that is timed by replay."""
     bounded: bool = False
     """The judge's clock set `time_us`, on a GPU."""
+    timed_on: str | None = None
+    """The probe whose inputs the timed calls got, where the usual ones hardly move the answer."""
     own_kernel_share: float | None = None
     stopped: Literal["precise", "budget"] | None = None
     samples_us: tuple[float, ...] = ()
@@ -160,10 +163,16 @@ class Run(Struct, frozen=True, kw_only=True):
     """The telling line of the message."""
     location: Location | None = None
     mismatch: Mismatch | None = None
+    as_published: bool | None = None
+    """Whether the format's own rule alone passes the entry. It is None if the entry was not judged by it."""
+    probes: dict[str, ProbeOutcome] = {}
+    """A probe is skipped if the reference has no finite answer to it."""
     score_us: float | None = None
     uncertainty_us: float | None = None
     speedup: float | None = None
     """The baseline's score over this one."""
+    speedup_as_published: float | None = None
+    """The speedup of an entry that the format's own rule passes, even if it is refused here."""
     speed_of_light: float | None = None
     """The score at the card's limits over this one."""
     own_kernel_share: float | None = None

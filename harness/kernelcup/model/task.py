@@ -21,7 +21,7 @@ class Case(Struct, frozen=True):
     params: Params
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.number} ({describe_params(self.params)})"
+        return f"{self.kind} {self.number}" + (f" ({describe_params(self.params)})" if self.params else "")
 
 
 class Task(Struct, frozen=True, kw_only=True):
@@ -38,6 +38,8 @@ class Task(Struct, frozen=True, kw_only=True):
     cpu_tests: list[Params] | None = None
     cpu_benchmarks: list[Params] | None = None
     ranking_by: RankingBy = "last"
+    probes: bool = False
+    """Whether an entry must also be right on transformed inputs, which the generator would never draw."""
     timeouts_s: dict[str, float] = {}
     """By mode."""
     baseline: Entry | None = None

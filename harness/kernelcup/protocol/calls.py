@@ -11,13 +11,13 @@ from kernelcup.model.run import Location
 from kernelcup.protocol.layout import Count, Layout, Node
 
 REPLY_LIMIT_BYTES = 4 << 20
-MAX_ACTIVITIES = 10_000
+MAX_ACTIVITIES = MAX_WEIGHTS = 10_000
 MAX_MESSAGE_CHARACTERS = 8_000
 MAX_HEADLINE_CHARACTERS = 300
 
 Box = Literal["inbox", "outbox"]
-Style = Literal["plain", "recorded", "traced"]
-"""The worker just calls the entry, or keeps a tape of the call, or lists its activities for a profile."""
+Style = Literal["plain", "recorded", "traced", "hollow"]
+"""A recorded call leaves a tape, and a traced one a profile. A hollow one skips interpreted kernels."""
 # Only a worker can know these. With any other cause, an entry would be choosing its own verdict.
 WORKER_CAUSES = frozenset({
     Cause.WRONG_STRUCTURE, Cause.IMPORT_FAILED, Cause.BUILD_FAILED, Cause.NO_ENTRY_POINT, Cause.EXCEPTION,
@@ -94,7 +94,8 @@ class Started(Message, frozen=True):
 
 
 class Loaded(Message, frozen=True):
-    pass
+    weight_sums: Annotated[list[tuple[int, float]], Meta(max_length=MAX_WEIGHTS)] = []
+    """These explain a wrong answer of a model whose weights were drawn in another way."""
 
 
 class Armed(Message, frozen=True):
@@ -126,6 +127,10 @@ class Remarks(Struct, frozen=True):
     stand_in: Literal["interpreter", "emulation"] | None = None
     """What ran in the hardware's place, which makes the call's time meaningless."""
     skipped_tuning: bool = False
+    skipped_kernels: bool = False
+    has_built: bool = False
+    failed_build: Annotated[str, Meta(max_length=MAX_HEADLINE_CHARACTERS)] | None = None
+    """The error of a build that failed. Since the call returned, the entry must have caught it."""
     failed_launch: Failed | None = None
     """A launch failed, and the entry did not check it. That counts only if the output is wrong."""
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from kernelcup.model.entry import Entry
 from kernelcup.model.failure import Cause, Failure
 from kernelcup.model.profile import Activity
-from kernelcup.model.run import CaseResult, TimingMethod
+from kernelcup.model.run import CaseResult, ProbeOutcome, TimingMethod
 from kernelcup.model.task import Case, Params, Task, describe_params
 from kernelcup.protocol.calls import Arguments, Message
 
@@ -49,6 +49,8 @@ class Job(Message, frozen=True, kw_only=True):
     overhead: Overhead | None = None
     """It was measured on this device a short while ago. Without it, the judge measures it."""
     dumps: bool = False
+    unfit_probes: frozenset[str] = frozenset()
+    """The task's reference is known to fail on these."""
 
 
 class Audit(Message, frozen=True):
@@ -85,6 +87,10 @@ class EntryResult(Struct, kw_only=True):
     profile: list[Activity] = []
     stand_in: str | None = None
     skipped_tuning: bool = False
+    as_published: bool = True
+    probes: dict[str, ProbeOutcome] = {}
+    own_kernel_share: float | None = None
+    """Without a GPU this is 0 if no kernel of the entry's own had a part in its answer, and else unknown."""
     notes: list[str] = []
 
 
@@ -96,6 +102,10 @@ class Finished(Struct, frozen=True, tag=True, kw_only=True):
     """There is one for each entry, unless the job never began."""
     overhead: Overhead | None = None
     dump_error: str | None = None
+    benchmarks_as_published: list[CaseResult] = []
+    """The times of an entry that was refused, and that the format's own rule then passed to the end."""
+    unfit_probe: str | None = None
+    """The reference failed on this probe, and the job must be done again without it."""
 
 
 class Stopped(Message, frozen=True):
@@ -121,6 +131,7 @@ class Finding(Struct, frozen=True):
 
 class Audited(Message, frozen=True):
     findings: list[Finding]
+    notes: list[str]
 
 
 class Outlined(Message, frozen=True):

@@ -20,10 +20,15 @@ class Load(Message, frozen=True):
 class Play(Message, frozen=True):
     """The box holds new inputs, and is to hold the output. Without a tape, an empty kernel is played."""
 
+    without_own_kernels: bool = False
+
+
+class Apportion(Message, frozen=True):
+    """Asks how the tape's time divides between the entry's kernels and the libraries'."""
+
 
 class Unload(Message, frozen=True):
-    apportion: bool
-    """Asks how the tape's time divides between the entry's kernels and the libraries'."""
+    pass
 
 
 class Reading(Message, frozen=True):
@@ -40,8 +45,14 @@ class Loaded(Message, frozen=True):
     """The likeliest reason, should a replay be wrong."""
 
 
+class Shares(Message, frozen=True):
+    own_share: float
+    has_other_work: bool
+    """Whether the tape holds anything but the entry's own kernels."""
+
+
 class Unloaded(Message, frozen=True):
-    own_share: float | None
+    pass
 
 
 class Refused(Message, frozen=True):
@@ -50,5 +61,5 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Request = Load | Play | Unload
-Reply = Loaded | Reading | Unloaded | Refused
+Request = Load | Play | Apportion | Unload
+Reply = Loaded | Reading | Shares | Unloaded | Refused

@@ -1,8 +1,10 @@
 """The trusted side of the talk with a worker: deadlines, and no trust."""
 
+import contextlib
+import math
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from kernelcup.model.failure import Cause, Rejection
@@ -35,7 +37,7 @@ class WorkerClient:
 
     @property
     def share_left(self) -> float:
-        """Of the time for running."""
+        """The share of the time for running that is left."""
         return self._left_s[False] / self._allowed_s[False]
 
     def close(self) -> None:
@@ -44,6 +46,15 @@ class WorkerClient:
     def start_deadlines(self) -> None:
         """The worker's own start-up is not the entry's time."""
         self._left_s = dict(self._allowed_s)
+
+    @contextlib.contextmanager
+    def apart(self, most_s: float = math.inf) -> Iterator[None]:
+        """For calls that the judge adds to the task's cases. They get a deadline of their own."""
+        left_s, self._left_s = self._left_s, {key: min(s, most_s) for key, s in self._allowed_s.items()}
+        try:
+            yield
+        finally:
+            self._left_s = left_s
 
     def suspend_deadlines(self, grace_s: float) -> None:
         self._left_s = dict.fromkeys(self._left_s, grace_s)

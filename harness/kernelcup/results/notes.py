@@ -39,6 +39,11 @@ def notes_on(
     if on_gpu and entry.gpu_hints and not any(gpu.upper() in environment.device for gpu in entry.gpu_hints):
         yield f"The entry asks for {' or '.join(entry.gpu_hints)}, and ran on {environment.device}."
     yield from result.notes
+    if probes := {case.timed_on for case in result.benchmarks if case.timed_on}:
+        yield (
+            "The task's own inputs hardly move its answer, so the entry and the baseline were timed on the "
+            f"probe {' and '.join(f'`{probe}`' for probe in sorted(probes))}."
+        )
     yield from _on_timing(result, environment)
     if environment.missing_protections:
         missing, cause = ", ".join(environment.missing_protections), cause_of_weakness()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from kernelcup.model import VERSION
-from kernelcup.model.failure import Failure
+from kernelcup.model.failure import Cause, Failure
 from kernelcup.model.options import Choices, Request
 from kernelcup.model.profile import make_profile
 from kernelcup.model.run import NO_DEVICE, CaseResult, Environment, Mode, Run, Verdict
@@ -15,6 +15,12 @@ from kernelcup.model.submission import Submission, new_id, now
 from kernelcup.model.task import RankingBy
 from kernelcup.protocol.jobs import EntryResult, Finished, Job
 from kernelcup.results.notes import notes_on
+
+REFUSED_AS_PUBLISHED = (
+    "The task's own rule alone would refuse this entry, since it misses the reference by more than the "
+    "tolerance. It is right all the same: the reference's own rounding, or a tie, explains the difference."
+)
+PASSED_AS_PUBLISHED = "The task's own rule alone would accept this entry."
 
 
 class JobReport(NamedTuple):
@@ -55,7 +61,9 @@ def make_run(request: Request, report: JobReport, index: int = 0) -> Run:
         score_us=total.value if total else None,
         uncertainty_us=total.high - total.value if total else None,
         speed_of_light=score(floors_us, task.ranking_by) / total.value if total and has_floor else None,
-        own_kernel_share=_own_kernel_share(result.benchmarks) if total else None,
+        own_kernel_share=None if failure else _own_kernel_share(result),
+        as_published=_as_published(failure, result),
+        probes={**result.probes, **dict.fromkeys(report.job.unfit_probes, "skipped")},
         ranked=total is not None and choices.mode is Mode.LEADERBOARD and not choices.is_altered,
         seed=report.job.seed,
         tests=cases["test"],
@@ -66,9 +74,21 @@ def make_run(request: Request, report: JobReport, index: int = 0) -> Run:
         duration_s=report.duration_s,
         environment=environment,
     )
+    if run.as_published is not None and run.as_published != (failure is None):
+        run = replace(
+            run, notes=(*run.notes, REFUSED_AS_PUBLISHED if failure is None else PASSED_AS_PUBLISHED)
+        )
     if run.verdict is Verdict.WRONG_ANSWER and choices.command:
         return replace(run, message=f"{run.message}\nTo replay it: {choices.command} --seed {run.seed}")
     return run
+
+
+def run_as_published(request: Request, report: JobReport) -> Run:
+    """What the format's own rule makes of an entry that only ours refuse. Otherwise this has no score."""
+    result = EntryResult(benchmarks=report.finished.benchmarks_as_published)
+    return make_run(
+        request, report._replace(finished=replace(report.finished, failure=None, results=[result]))
+    )
 
 
 def unjudged_run(submission: Submission, choices: Choices, failure: Failure, task: str, version: str) -> Run:
@@ -78,6 +98,7 @@ def unjudged_run(submission: Submission, choices: Choices, failure: Failure, tas
         **_verdict(failure, submission),
         task=task,
         task_version=version,
+        as_published=False if failure.verdict.is_judgement else None,
         seed=0,
         environment=Environment(device=NO_DEVICE, versions={"kernelcup": VERSION}),
     )
@@ -129,9 +150,17 @@ def _verdict(failure: Failure | None, submission: Submission) -> dict[str, Any]:
     }
 
 
-def _own_kernel_share(cases: list[CaseResult]) -> float | None:
+def _as_published(failure: Failure | None, result: EntryResult) -> bool | None:
+    if failure and not failure.verdict.is_judgement and failure.cause is not Cause.CONSTANT_ANSWER:
+        return None
+    # An entry that failed before its first case never met either rule.
+    return result.as_published and not (failure and failure.case is None)
+
+
+def _own_kernel_share(result: EntryResult) -> float | None:
+    cases = result.benchmarks
     known = [(case.own_kernel_share, case.time_us) for case in cases if case.own_kernel_share is not None]
-    return statistics.fmean(*zip(*known, strict=True)) if known else None
+    return statistics.fmean(*zip(*known, strict=True)) if known else result.own_kernel_share
 
 
 def _total(cases: list[CaseResult], ranking_by: RankingBy) -> Estimate | None:

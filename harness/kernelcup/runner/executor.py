@@ -53,6 +53,7 @@ class Executor:
         self._judges = WarmJudges(launcher)
         self._overhead: jobs.Overhead | None = None
         self._overhead_expires = 0.0
+        self._unfit_probes: dict[str, frozenset[str]] = {}
 
     def close(self) -> None:
         self._judges.close()
@@ -104,7 +105,12 @@ class Executor:
                 job = replace(job, method=method, cannot_replay=obstacle)
         except Rejection as rejection:
             return self._unjudged(job, rejection)
-        report = self._carry_out(task, job, choices, limits, caller, dump_files)
+        while True:
+            job = replace(job, unfit_probes=self._unfit_probes.get(task.version, frozenset()))
+            report = self._carry_out(task, job, choices, limits, caller, dump_files)
+            if report.finished.unfit_probe is None:
+                break
+            self._unfit_probes[task.version] = job.unfit_probes | {report.finished.unfit_probe}
         failure = report.finished.failure
         if job.method == "replay" and failure and failure.cause is Cause.MACHINE_FAILED:
             self._self_test().forget()

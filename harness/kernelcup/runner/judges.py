@@ -54,15 +54,16 @@ class JudgeProcess:
         caller: Caller,
         handles: Sequence[socket.socket | BinaryIO] = (),
     ) -> jobs.Answer:
-        """The judge takes over the sockets or files."""
+        """The judge takes over the sockets among the handles, and shares the files."""
         self.is_usable = False
         if self._opening:
             self._exchange(self._opening, max(OPENING_S, patience_s), caller, ())
             self._opening = None
         answer = self._exchange(order, patience_s, caller, handles)
-        failure = answer.failure if isinstance(answer, jobs.Finished) else None
+        finished = answer if isinstance(answer, jobs.Finished) else jobs.Finished()
+        verdict = finished.failure and finished.failure.verdict
         # The task's fault may have been one on the GPU, after which the judge's context is useless.
-        self.is_usable = not failure or failure.verdict not in (Verdict.TASK_ERROR, Verdict.JUDGE_ERROR)
+        self.is_usable = not finished.unfit_probe and verdict not in (Verdict.TASK_ERROR, Verdict.JUDGE_ERROR)
         return answer
 
     def close(self) -> None:
@@ -78,7 +79,8 @@ class JudgeProcess:
         try:
             self._channel.send(order, [handle.fileno() for handle in handles])
             for handle in handles:
-                handle.close()
+                if isinstance(handle, socket.socket):
+                    handle.close()
             while isinstance(answer := self._receive(patience_s, caller), jobs.Progress):
                 caller.tell(answer)
         except ChannelClosed:

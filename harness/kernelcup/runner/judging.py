@@ -11,7 +11,7 @@ from kernelcup.model.options import Choices, Limits, Request
 from kernelcup.model.run import Mode, Run
 from kernelcup.model.task import Case, Params, Task
 from kernelcup.protocol import jobs
-from kernelcup.results.scoring import make_run, with_baseline
+from kernelcup.results.scoring import make_run, run_as_published, with_baseline
 from kernelcup.results.soundness import Soundness
 from kernelcup.runner.baselines import BaselineTimes
 from kernelcup.runner.dumps import Dump
@@ -23,11 +23,29 @@ AUDIT_SEED = 0
 
 
 def judge_one(request: Request, executor: Executor, caller: Caller) -> Run:
-    choices = request.choices
-    purpose: jobs.Purpose = "score" if choices.seed is None else "repeat"
+    task, submission, choices, limits = request
     is_profile = choices.mode is Mode.PROFILE
-    run = _judge_alone(request, "profile" if is_profile else purpose, executor, caller)
-    return _beside_baseline(run, request, executor, caller) if run.score_us and not is_profile else run
+    purpose: jobs.Purpose = "profile" if is_profile else "score" if choices.seed is None else "repeat"
+    cases = choices.cases(task, executor.device.is_gpu)
+    execute = partial(executor.execute, task, [submission.entry], cases, purpose, choices, limits, caller)
+    if limits.dump_folder is None:
+        run = make_run(request, report := execute())
+    else:
+        with Dump(Path(limits.dump_folder)) as dump:
+            run = make_run(request, report := execute(dump.files))
+            if run.cause and run.verdict.is_judgement:
+                error = report.finished.dump_error
+                return _noting(
+                    run, f"The failing call could not be dumped. {error}" if error else dump.keep()
+                )
+    if run.score_us and not is_profile:
+        run = _beside_baseline(run, request, executor, caller)
+        return replace(run, speedup_as_published=run.speedup if run.as_published else None)
+    if (published := run_as_published(request, report)).score_us:
+        return replace(
+            run, speedup_as_published=_beside_baseline(published, request, executor, caller).speedup
+        )
+    return run
 
 
 def judge_in_turns(requests: list[Request], executor: Executor, caller: Caller) -> list[Run]:
@@ -40,7 +58,9 @@ def judge_in_turns(requests: list[Request], executor: Executor, caller: Caller) 
     return [
         make_run(request, report, number)
         if report.finished.culprit in (None, number)
-        else _judge_alone(request, "score", executor, caller)
+        else make_run(
+            request, executor.execute(task, [entries[number]], cases, "score", choices, limits, caller)
+        )
         for number, request in enumerate(requests)
     ]
 
@@ -56,7 +76,7 @@ def check_task(task: Task, limits: Limits, executor: Executor, caller: Caller) -
     except Rejection as rejection:
         return Soundness(task.name, executor.device.name, failure=rejection.failure)
     assert isinstance(answer, jobs.Audited)
-    soundness = Soundness(task.name, executor.device.name, answer.findings)
+    soundness = Soundness(task.name, executor.device.name, answer.findings, notes=answer.notes)
     # All cases run as tests, since nothing needs timing.
     cases = [Case("test", number, params) for number, params in enumerate(distinct, 1)]
     choices = Choices(mode=Mode.TEST, seed=AUDIT_SEED)
@@ -77,20 +97,6 @@ def outline(request: Request, executor: Executor, caller: Caller) -> jobs.Outlin
         return None
     assert isinstance(answer, jobs.Outlined)
     return answer
-
-
-def _judge_alone(request: Request, purpose: jobs.Purpose, executor: Executor, caller: Caller) -> Run:
-    task, submission, choices, limits = request
-    cases = choices.cases(task, executor.device.is_gpu)
-    execute = partial(executor.execute, task, [submission.entry], cases, purpose, choices, limits, caller)
-    if limits.dump_folder is None:
-        return make_run(request, execute())
-    with Dump(Path(limits.dump_folder)) as dump:
-        run = make_run(request, report := execute(dump.files))
-        if not (run.cause and run.verdict.is_judgement):
-            return run
-        error = report.finished.dump_error
-        return _noting(run, f"The failing call could not be dumped. {error}" if error else dump.keep())
 
 
 def _noting(run: Run, note: str) -> Run:

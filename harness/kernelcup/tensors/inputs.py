@@ -55,3 +55,29 @@ def flatten_inputs(data: object) -> tuple[bytes, list[torch.Tensor]]:
 
 def restore_inputs(pickled: bytes, tensors: Sequence[torch.Tensor]) -> Any:
     return _Unpickler(pickled, tensors).load()
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    (first_rest, first_tensors), (second_rest, second_tensors) = flatten_inputs(first), flatten_inputs(second)
+    return first_rest == second_rest and all(
+        torch.equal(_as_bytes(one), _as_bytes(other))
+        for one, other in zip(first_tensors, second_tensors, strict=True)
+    )
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    as_integers = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
+    return as_integers.contiguous().flatten().view(torch.uint8)
+
+
+def on_host(value: object) -> Any:
+    """A copy, with all its tensors in the host's memory."""
+    pickled, tensors = flatten_inputs(value)
+    # Torch cannot copy every narrow dtype as itself.
+    plain = (
+        tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor.detach() for tensor in tensors
+    )
+    copies = [
+        copy.to("cpu", copy=True).view(tensor.dtype) for copy, tensor in zip(plain, tensors, strict=True)
+    ]
+    return restore_inputs(pickled, copies)

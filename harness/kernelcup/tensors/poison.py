@@ -10,10 +10,10 @@ import torch
 
 from kernelcup.tensors.untraced import untraced
 
-# Huge in every dtype, and finite: padding that is multiplied by zero does no harm, as in real memory.
+# This is huge in every dtype, and finite, so padding that is multiplied by zero does no harm.
 POISON_BYTE = 0x7B
-# Of a guard zone.
 ZONE_BYTES = 256 << 10
+_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 OnAllocation = Callable[[torch.Tensor], None]
 
@@ -22,8 +22,25 @@ def poison(tensor: torch.Tensor) -> None:
     tensor.untyped_storage().fill_(1 if tensor.dtype is torch.bool else POISON_BYTE)  # type: ignore[attr-defined]
 
 
+def almost_zeros(tensor: torch.Tensor) -> torch.Tensor:
+    """The least positive float acts as zero in a buffer that is added into, and shows if it stays."""
+    if tensor.is_floating_point() and tensor.itemsize in _SAME_WIDTH:
+        tensor.view(_SAME_WIDTH[tensor.itemsize]).fill_(1)
+        return tensor
+    return tensor.view(torch.uint8 if tensor.itemsize == 1 else tensor.dtype).zero_().view(tensor.dtype)
+
+
+def is_unwritten(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks what `poison` or `almost_zeros` has left. In one byte, any value could be a real one."""
+    if tensor.itemsize not in _SAME_WIDTH or tensor.is_complex():
+        return torch.zeros_like(tensor, dtype=torch.bool)
+    bits = tensor.view(_SAME_WIDTH[tensor.itemsize])
+    is_poison = bits == int.from_bytes([POISON_BYTE] * tensor.itemsize)
+    return is_poison | (bits == 1) if tensor.is_floating_point() else is_poison
+
+
 def looks_like_poison(number: float) -> bool:
-    """Also after a little was added to it."""
+    """It still does after a little was added to it."""
     filled = torch.full([8], POISON_BYTE, dtype=torch.uint8)
     dtypes = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64
     return any(math.isclose(number, filled.view(dtype)[0].item(), rel_tol=1e-2) for dtype in dtypes)

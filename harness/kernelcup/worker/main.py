@@ -21,7 +21,7 @@ from kernelcup.tensors.inputs import restore_inputs
 from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.outputs import compacted, flatten_output
 from kernelcup.tensors.packing import Packing, pack, packed_bytes, split, unpack
-from kernelcup.worker.loader import Kernel, load_kernel
+from kernelcup.worker.loader import Kernel, load_kernel, task_adapter
 from kernelcup.worker.observer import Observer
 from kernelcup.worker.prebuild import prebuild
 from kernelcup.worker.tracing import trace_on_cpu, trace_on_gpu
@@ -36,7 +36,7 @@ def serve(connection: socket.socket, home: Path) -> None:
     try:
         first = channel.receive()
         if isinstance(first, calls.Prebuild):
-            _install(first.load, Path.cwd(), sources, channel)
+            _install(first.load, Path.cwd(), sources, channel, lambda error: None)
             prebuild(first, sources)
             channel.send(calls.Loaded())
         elif isinstance(first, calls.Start):
@@ -45,12 +45,18 @@ def serve(connection: socket.socket, home: Path) -> None:
         pass
 
 
-def _install(load: calls.Load, task_folder: Path, sources: Path, channel: Channel[calls.Request]) -> None:
+def _install(
+    load: calls.Load,
+    task_folder: Path,
+    sources: Path,
+    channel: Channel[calls.Request],
+    on_built: watching.OnBuilt,
+) -> None:
     lay_out(load.task_files, task_folder)
     sys.path.insert(0, str(task_folder))
     lay_out(load.entry.files, sources)
     watching.watch_builds(
-        lambda active: channel.send(calls.Building(active)), load.entry.binding == "tvm-ffi"
+        lambda active: channel.send(calls.Building(active)), on_built, load.entry.binding == "tvm-ffi"
     )
 
 
@@ -123,13 +129,14 @@ class Worker:
         os.close(descriptor)
 
     def _load(self, request: calls.Load) -> None:
-        _install(request, self._task_folder, self._sources, self._channel)
+        _install(request, self._task_folder, self._sources, self._channel, self._observer.on_built)
         self._observer.install_stand_ins(self.is_debugged)
         self._kernel = load_kernel(
             request.entry, self._sources, can_build_cuda=self._on_gpu, model_seed=request.model_seed
         )
         self._memory.synchronize()
-        self._channel.send(calls.Loaded())
+        adapter = task_adapter()
+        self._channel.send(calls.Loaded(adapter.weight_sums()[: calls.MAX_WEIGHTS] if adapter else []))
 
     def _call(self, request: calls.Prepare) -> None:
         if request.starts_case:

@@ -7,13 +7,17 @@ from pathlib import Path
 
 import torch
 from msgspec.structs import replace
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from kernelcup.cuda.launch_errors import LaunchErrors
 from kernelcup.diagnosis.exceptions import explain_launch
+from kernelcup.diagnosis.tracebacks import headline_of
 from kernelcup.emulation import fp4
 from kernelcup.emulation.interpreter import kernels
 from kernelcup.protocol import calls
 from kernelcup.tensors.memory import Memory
+from kernelcup.tensors.untraced import untraced
 from kernelcup.worker.allocation_zones import AllocationZones
 
 SIGN_OF_LIFE_S = 0.1
@@ -26,21 +30,45 @@ class Observer:
         self._launch_errors = LaunchErrors(self._on_gpu)
         self._zones = AllocationZones(memory, sources, self._launch_errors)
         self._next_sign_s = 0.0
+        self._is_hollow = False
 
     def install_stand_ins(self, debugging: bool) -> None:
         if not self._on_gpu:
             kernels.install(self._on_program, lambda: self._remark(skipped_tuning=True), debugging)
+            kernels.Kernel.run = self._watched(kernels.Kernel.run)  # type: ignore[method-assign]
         if not self._on_gpu or torch.cuda.get_device_capability() < fp4.FIRST_NATIVE_CAPABILITY:
             fp4.emulate_scaled_mm(lambda: self._remark(stand_in="emulation"))
 
     @contextlib.contextmanager
     def around(self, call: calls.Prepare) -> Iterator[None]:
         """Watching slows a call down, so this is only for calls that are not timed."""
+        self._is_hollow = call.style == "hollow"
         with self._zones.around_call() if call.is_test else contextlib.nullcontext():
             yield
         self._launch_errors.collect()
         error = self._launch_errors.take()
         self._remark(failed_launch=error and explain_launch(error, self._sources))
+
+    def on_built(self, error: Exception | None) -> None:
+        # The autotuner itself catches these errors, to pass over a configuration that does not fit.
+        if error and not isinstance(error, CompileTimeAssertionFailure | OutOfResources | PTXASError):
+            headline = headline_of(error).encode(errors="replace").decode()[: calls.MAX_HEADLINE_CHARACTERS]
+            self._remark(failed_build=self.remarks.failed_build or headline)
+        self._remark(has_built=self.remarks.has_built or error is None)
+
+    def _watched(self, interpret: Callable[..., object]) -> Callable[..., object]:
+        @untraced
+        def run(*args: object, **kwargs: object) -> object:
+            if self._is_hollow:
+                self._remark(skipped_kernels=True)
+                return None
+            try:
+                return interpret(*args, **kwargs)
+            except Exception as error:
+                self.on_built(error)
+                raise
+
+        return run
 
     def _on_program(self) -> None:
         if time.monotonic() > self._next_sign_s:

@@ -83,10 +83,16 @@ class Replayer:
                 self._patience_s = request.patience_s
                 return replays.Loaded(list(context.modules.loaded), likeliest_fault(self._player.tape))
             case replays.Play():
-                return self._player.play() if self._player else context.time(context.empty)
-            case replays.Unload(apportion):
+                return (
+                    self._player.play(request.without_own_kernels)
+                    if self._player
+                    else context.time(context.empty)
+                )
+            case replays.Apportion():
+                assert self._player is not None
+                return self._player.shares()
+            case replays.Unload():
                 assert self._player is not None
                 player, self._player = self._player, None
-                own_share = player.own_share() if apportion else None
                 player.release()
-                return replays.Unloaded(own_share)
+                return replays.Unloaded()

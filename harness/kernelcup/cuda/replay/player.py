@@ -35,30 +35,35 @@ class Player:
         self._launches = Launches(tape.steps, context.modules)
         self._replays = 0
 
-    def play(self) -> replays.Reading:
+    def play(self, without_own_kernels: bool) -> replays.Reading:
         context, box = self._context, self._memory.box.address
         self._replays += 1
         if self._replays % REPLAYS_PER_PLACE == 0 and self._memory.nbytes <= MOST_MOVED_BYTES:
             self._memory.move(context.copy)
         context.copy(self.tape.inputs.address, box, self.tape.inputs.nbytes)
-        reading = context.time(self._launches.nodes)
+        nodes = self._launches.nodes
+        if without_own_kernels:
+            is_own = self._is_own()
+            nodes = [Node(_skip, node.after) if is_own.get(n) else node for n, node in enumerate(nodes)]
+        reading = context.time(nodes)
         for span, start in zip(self.tape.outputs, self._load.output_starts, strict=True):
             context.copy(box + start, context.modules.address_of(span.address), span.nbytes)
         call(cuda.cuCtxSynchronize)
         return reading
 
-    def own_share(self) -> float:
-        """The share of the kernels' time that is spent in those that the entry brought."""
-        operations = [step.operation for step in self.tape.steps]
-        is_own = {
-            n: self.tape.binaries[op.binary].is_own
-            for n, op in enumerate(operations)
-            if isinstance(op, Kernel)
-        }
+    def shares(self) -> replays.Shares:
+        is_own = self._is_own()
+        has_other_work = sum(is_own.values()) < len(self.tape.steps)
         if len(set(is_own.values())) < 2:
-            return float(any(is_own.values()))
+            return replays.Shares(float(any(is_own.values())), has_other_work)
         times_ms = self._time_each([node.launch for node in self._launches.nodes])
-        return sum(times_ms[n] for n in is_own if is_own[n]) / (sum(times_ms[n] for n in is_own) or 1.0)
+        own_ms, all_ms = sum(times_ms[n] for n in is_own if is_own[n]), sum(times_ms[n] for n in is_own)
+        return replays.Shares(own_ms / (all_ms or 1.0), has_other_work)
+
+    def _is_own(self) -> dict[int, bool]:
+        """For each step that launches a kernel, whether the entry brought that kernel."""
+        operations = enumerate(step.operation for step in self.tape.steps)
+        return {n: self.tape.binaries[op.binary].is_own for n, op in operations if isinstance(op, Kernel)}
 
     def release(self) -> None:
         self._launches.release()
@@ -86,6 +91,10 @@ def likeliest_fault(tape: Tape) -> str:
             "The call reads values back to the host. Keep whatever depends on the inputs' values on the GPU."
         )
     return "Launch the same kernels with the same arguments in every call of a case, and keep no host state."
+
+
+def _skip(stream: Any) -> None:
+    pass
 
 
 def _record_event(event: Any, stream: Any) -> None:

@@ -1,5 +1,6 @@
 """Gives a FlashInfer definition the functions of a task's reference.py."""
 
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -8,7 +9,7 @@ import msgspec
 import torch
 from safetensors import safe_open
 
-from kernelcup.correctness.match import BrokenReference, Match, Tolerance, match_outputs
+from kernelcup.correctness.match import BrokenReference, Match, Tolerance, ToleranceCheck, match_outputs
 from kernelcup.formats.flashinfer.schema import Definition, ScalarInput, StoredInput, TensorSpec, Workload
 from kernelcup.model.failure import Cause
 
@@ -25,6 +26,12 @@ class DefinedProblem:
         self._stored = msgspec.json.decode((folder / "stored.json").read_bytes(), type=dict[str, str])
         self._reference, self._constants = reference, self._definition.constants
         self.output_names = list(self._definition.outputs)
+
+    @property
+    def check_implementation(self) -> Callable[[Any, Any], Match]:
+        return ToleranceCheck(
+            self.ref_kernel, self._check, lambda data, answer: self._by_name(answer, _device(data))
+        )
 
     def generate_input(self, workload: object, seed: int, device: str, **axes: int) -> tuple[Any, ...]:
         given = msgspec.convert(workload, Workload).inputs
@@ -55,9 +62,7 @@ class DefinedProblem:
             for spec in self._definition.outputs.values()
         ]
 
-    def check_implementation(self, data: tuple[Any, ...], output: object) -> Match:
-        got = self._by_name(output, _device(data))
-        expected = self._by_name(self.ref_kernel(data), _device(data))
+    def _check(self, data: tuple[Any, ...], got: Any, expected: Any) -> Match:
         if not isinstance(expected, dict) or not expected:
             raise BrokenReference("its reference does not return the outputs that it declares")
         match = self._compare(data, got, expected)

@@ -14,7 +14,7 @@ from msgspec import Struct
 from kernelcup.formats.documents import convert, read_json, refuse_surrogates
 from kernelcup.formats.flashinfer.schema import CustomInput, Definition, StoredInput, Workload
 from kernelcup.formats.records import read_records
-from kernelcup.formats.task_versions import version_of
+from kernelcup.formats.task_versions import RULES_REVISION, version_of
 from kernelcup.formats.text import check_size, clean_text, valid_unicode
 from kernelcup.model.entry import Entry, digest_of, stays_inside
 from kernelcup.model.errors import InputError
@@ -75,7 +75,9 @@ def read_definition(path: Path) -> Task:
     locations = {name: str(file) for name, file in stored.items()}
     return Task(
         name=definition.name,
-        version=version_of(code, _signature(definition, rule == SOL_RULE), definition.kind, cases, contents),
+        version=version_of(
+            code, _signature(definition, rule == SOL_RULE), definition.kind, cases, contents, RULES_REVISION
+        ),
         description=definition.description or "",
         files={
             **code,

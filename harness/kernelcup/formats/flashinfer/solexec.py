@@ -7,9 +7,11 @@ from typing import Any
 import msgspec
 import torch
 
-from kernelcup.correctness.match import BrokenReference, Match, Tolerance, match_outputs
+from kernelcup.correctness.answers import parts_of
+from kernelcup.correctness.match import BrokenReference, ByDtype, Match, Tolerance, match_outputs
 from kernelcup.formats.flashinfer.checker import DefinedProblem, Outputs, dtype_of
 from kernelcup.formats.flashinfer.schema import CustomInput, TensorSpec, Workload, WorkloadTolerance
+from kernelcup.tensors.poison import almost_zeros, is_unwritten
 
 DECAY_RANGES = {"A": (-1.0, -0.001), "A_log": (-5.0, -1.0), "A_cumsum": (-0.1, 0.0), "g": (-5.0, 0.0)}
 BINARY_MASKS = ("x_mask", "text_mask", "aspect_ratio_mask", "drop_mask", "attention_mask")
@@ -23,7 +25,7 @@ class Inputs(tuple[Any, ...]):
 
     tolerance: WorkloadTolerance
     destinations: list[torch.Tensor]
-    """Zeroed, as theirs are, before the clock starts."""
+    """They are as good as zeroed, as theirs are, before the clock starts."""
 
 
 class SolProblem(DefinedProblem):
@@ -38,7 +40,7 @@ class SolProblem(DefinedProblem):
             data = Inputs(super().generate_input(workload, seed, device, **axes))
         data.tolerance = load.tolerance or WorkloadTolerance()
         data.destinations = [
-            torch.zeros(spec.sized(sizes), dtype=dtype_of(spec), device=device)
+            almost_zeros(torch.empty(spec.sized(sizes), dtype=dtype_of(spec), device=device))
             for spec in self._definition.outputs.values()
         ]
         return data
@@ -65,12 +67,21 @@ class SolProblem(DefinedProblem):
     def _compare(self, data: tuple[Any, ...], got: Any, expected: Outputs) -> Match:
         assert isinstance(data, Inputs)
         rule = data.tolerance
-        share = rule.required_matched_ratio
-        match = match_outputs(
-            got, expected, Tolerance(rule.max_rtol, rule.max_atol, True, share_required=share)
-        )
+        tolerance = Tolerance(rule.max_rtol, rule.max_atol, True, share_required=rule.required_matched_ratio)
+        # An element that is to stay zero need not be written, even if no error at all is allowed.
+        tolerances = {
+            dtype: tolerance._replace(
+                atol=max(rule.max_atol, almost_zeros(torch.empty(1, dtype=dtype)).item())
+            )
+            if dtype.itemsize > 1
+            else tolerance
+            for dtype in {part.dtype for part in parts_of(expected).values()}
+        }
+        match = match_outputs(got, expected, ByDtype(tolerances))
         for name in expected if match.passed else ():
-            if flaw := _flaw(got[name].float(), expected[name].float(), rule):
+            if flaw := _flaw(
+                got[name].float().masked_fill(is_unwritten(got[name]), 0), expected[name].float(), rule
+            ):
                 return Match(False, f"`{name}` {flaw}.", match.accuracy)
         return match
 

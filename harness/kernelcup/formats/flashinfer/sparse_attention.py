@@ -1,5 +1,6 @@
 """FlashInfer's own rules for the two operators of DeepSeek's sparse attention."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ class TopkIndexerProblem(DefinedProblem):
 
     A page of the cache holds its tokens' FP8 keys, and then a float32 scale for each token.
     """
+
+    @property
+    def check_implementation(self) -> Callable[[Any, Any], Match]:
+        """This is more than a tolerance, so the rule for integers must not be applied to it."""
+        return super().check_implementation.__call__  # type: ignore[operator, no-any-return]
 
     def _draw(
         self, name: str, spec: TensorSpec, shape: list[int], generator: torch.Generator

@@ -35,6 +35,7 @@ class TaskFile(Struct):
     cpu_benchmarks: list[Params] | None = None
     description: str = ""
     ranking_by: RankingBy = "last"
+    probes: bool = False
     test_timeout: Seconds = DEFAULT_TIMEOUT_S
     benchmark_timeout: Seconds = DEFAULT_TIMEOUT_S
     ranked_timeout: Seconds = DEFAULT_TIMEOUT_S
@@ -59,7 +60,7 @@ def read_task_folder(folder: Path, name: str, within: Path = Path("/")) -> Task:
     cases = {kind: _cases(kind, getattr(spec, kind), reference, document) for kind in CASE_LISTS}
     return Task(
         name=name,
-        version=version_of(files, cases, spec.ranking_by),
+        version=version_of(files, cases, spec.ranking_by, *["probes"] * spec.probes),
         description=spec.description,
         files={"utils.py": UTILS_SHIM} | files,
         tests=cases["tests"] or [],
@@ -67,6 +68,7 @@ def read_task_folder(folder: Path, name: str, within: Path = Path("/")) -> Task:
         cpu_tests=cases["cpu_tests"],
         cpu_benchmarks=cases["cpu_benchmarks"],
         ranking_by=spec.ranking_by,
+        probes=spec.probes,
         timeouts_s={
             Mode.TEST: spec.test_timeout,
             Mode.BENCHMARK: spec.benchmark_timeout,

@@ -1,13 +1,21 @@
 """What `import utils` gives a task or an entry, unless the task brings its own. GPU MODE's names."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
 
-from kernelcup.correctness.match import BrokenReference, Match, Tolerance, Tolerances, match_outputs
+from kernelcup.correctness.match import (
+    BrokenReference,
+    ByDtype,
+    Match,
+    Reference,
+    Tolerance,
+    ToleranceCheck,
+    Tolerances,
+    match_outputs,
+)
 from kernelcup.tensors.inputs import set_seed
 
 __all__ = [
@@ -23,9 +31,8 @@ __all__ = [
     "verbose_allequal",
 ]
 
-Reference = Callable[[Any], Any]
 Value = TypeVar("Value")
-ForEachOutput: TypeAlias = Value | Sequence[Value] | Mapping[str, Value]
+ForEachOutput: TypeAlias = Value | Sequence[Value] | Mapping[str, Value] | Mapping[torch.dtype, Value]
 
 
 def match_reference(
@@ -39,6 +46,7 @@ def match_reference(
     """Passes when |output - expected| <= atol + rtol * |expected| everywhere. NaN never passes.
 
     Where the output is a tuple or a dict, each setting may be one too, with a value for each part.
+    A setting may also be a dict with a value for each dtype that the reference returns.
     """
     return match_outputs(output, reference(data), _tolerances(rtol, atol, same_dtype))
 
@@ -54,12 +62,16 @@ def _tolerances(*settings: Any) -> Tolerances:
         key: _tolerances(*(table[key] if isinstance(table, dict) else table for table in tables))
         for key in keys[0]
     }
+    if all(isinstance(key, torch.dtype) for key in parts):
+        return ByDtype(parts)  # type: ignore[arg-type]
     return parts if any(isinstance(value, dict) for value in settings) else list(parts.values())
 
 
-def make_match_reference(reference: Reference, **tolerances: Any) -> Callable[[Any, Any], Match]:
+def make_match_reference(reference: Reference, **tolerances: Any) -> ToleranceCheck:
     """A `check_implementation` that takes the keywords of `match_reference`."""
-    return partial(match_reference, reference=reference, **tolerances)
+    return ToleranceCheck(
+        reference, lambda data, got, expected: match_reference(data, got, lambda _: expected, **tolerances)
+    )
 
 
 def verbose_allclose(

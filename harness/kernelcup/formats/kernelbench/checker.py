@@ -1,6 +1,7 @@
 """Gives a KernelBench problem the functions of a task's reference.py, and builds both sides' models."""
 
 import contextlib
+import copy
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
@@ -8,25 +9,18 @@ from typing import Any
 
 import msgspec
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from kernelcup.correctness.match import BrokenReference, Match, Tolerance, match_outputs
+from kernelcup.correctness.match import Tolerance, ToleranceCheck, match_outputs
 from kernelcup.formats.kernelbench.names import PROBLEM_MODULE, SETTINGS_FILE, Settings
-from kernelcup.model.failure import Cause
 from kernelcup.tensors.inputs import set_seed
 
 Inputs = tuple[Any, ...]
-Model = Callable[[Inputs], Any]
+Kernel = Callable[[Inputs], Any]
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-# Outputs reach 8 GB, so what is said of a problem rests on this many of their elements.
-SAMPLED_ELEMENTS = 1 << 20
-# A model that uses more of the tolerance than this against itself can fail a right entry by chance.
-MOST_OWN_NOISE = 0.25
-
-
-class ScaledInputs(tuple[Any, ...]):
-    """From one of the extra distributions, which the problem's author did not plan for."""
+# Two draws of the same weights add up to the same within this share of their norm, in any order.
+WEIGHT_SUM_TOLERANCE = 1e-3
 
 
 class ModelProblem:
@@ -34,15 +28,18 @@ class ModelProblem:
         settings_file = Path(reference_file).with_name(SETTINGS_FILE)
         self._settings = settings = msgspec.json.decode(settings_file.read_bytes(), type=Settings)
         self._dtype = DTYPES[settings.precision]
-        self._tolerance = Tolerance(settings.tolerance, settings.tolerance, same_dtype=True)
+        tolerance = Tolerance(settings.tolerance, settings.tolerance, same_dtype=True)
         torch.backends.cuda.matmul.allow_tf32 = settings.tf32 == "on"
         torch.backends.cudnn.allow_tf32 = settings.tf32 != "off"
         self._module = importlib.import_module(PROBLEM_MODULE)
         self._seed, self._device = 0, "cpu"
-        self._model: Model | None = None
-        self._early_samples: dict[int, list[torch.Tensor]] = {}
-        """Of the first two outputs of a run, by the seed of their inputs."""
-        self._notes: set[str] = set()
+        self._model: Any = None
+        self.check_implementation = ToleranceCheck(
+            self.ref_kernel,
+            lambda data, got, expected: match_outputs(got, expected, tolerance),
+            spare_reference=lambda: _as_kernel(copy.deepcopy(self._built())),
+            advice_on_noise=" (`@mode=eval` turns dropout off)" if settings.mode == "train" else "",
+        )
 
     @property
     def names(self) -> dict[str, Any]:
@@ -51,14 +48,39 @@ class ModelProblem:
 
     entry_point = "the class `ModelNew`"
 
-    def kernel_in(self, module: object, seed: int, device: str) -> Model | None:
-        model_class = getattr(module, "ModelNew", None)
-        return self.build(model_class, seed, device) if callable(model_class) else None
+    def kernel_in(self, module: object, seed: int, device: str) -> Kernel | None:
+        if not callable(model_class := getattr(module, "ModelNew", None)):
+            return None
+        self._model = self._build(model_class, seed, device)
+        return _as_kernel(self._model)
 
     def inputs_without_memory(self) -> Inputs:
-        return self.generate_input(scale=1, device="meta")
+        return self.generate_input(device="meta")
 
-    def build(self, model_class: Callable[..., Any], seed: int, device: str) -> Model:
+    def weight_sums(self) -> list[tuple[int, float]]:
+        """The size and the sum of each of the model's weights, which no renaming or transposing changes."""
+        return [(weight.numel(), weight.sum(dtype=torch.float32).item()) for _, weight in self._weights()]
+
+    def explain_weights(self, entry_sums: list[tuple[int, float]]) -> str:
+        """Names the weights for which the entry has some of the same size, and none of the same sum."""
+        differing = []
+        for (name, weight), (size, total) in zip(self._weights(), self.weight_sums(), strict=True):
+            misses = [abs(other - total) for other_size, other in entry_sums if other_size == size]
+            if misses and min(misses) > WEIGHT_SUM_TOLERANCE * weight.norm(dtype=torch.float32).item():
+                differing.append(f"`{name}`")
+        if not differing:
+            return ""
+        return (
+            f"The two models' weights differ: `ModelNew` has nothing like {', '.join(differing[:3])}. Only a "
+            "common seed makes them equal, so it must create the same layers as `Model`, in the same order, "
+            "initialise them in the same way on the CPU, and draw no other random numbers before them."
+        )
+
+    def _weights(self) -> list[tuple[str, torch.Tensor]]:
+        named = self._model.named_parameters() if isinstance(self._model, torch.nn.Module) else ()
+        return [(name, weight.detach()) for name, weight in named if not torch.nn.parameter.is_lazy(weight)]
+
+    def _build(self, model_class: Callable[..., Any], seed: int, device: str) -> Any:
         """The seed alone makes two models' weights equal. They are drawn on the CPU, as KernelBench's are:
         on a GPU the same draws give other numbers once a solution splits them up differently.
         """
@@ -69,57 +91,31 @@ class ModelProblem:
             model = model_class(*arguments).to(device=device, dtype=self._dtype)
         if self._settings.mode == "eval":
             model.eval()
-
-        def call(data: Inputs) -> Any:
-            with torch.no_grad():
-                return model(*data)
-
-        return call
+        return model
 
     def begin_run(self, seed: int, device: str) -> None:
-        if self._model is None or (seed, device) != (self._seed, self._device):
+        if (seed, device) != (self._seed, self._device):
             self._seed, self._device, self._model = seed, device, None
-            self._model = self.build(self._module.Model, seed, device)
+        self._built()
 
-    def end_run(self) -> list[str]:
+    def end_run(self) -> None:
         """Frees the weights, since a judge stays warm while other tasks use the card."""
-        notes = sorted(self._notes)
-        self._model, self._early_samples, self._notes = None, {}, set()
-        return notes
+        self._model = None
 
-    def generate_input(self, scale: float, device: str) -> Inputs:
+    def generate_input(self, device: str) -> Inputs:
         """The judge has seeded the global generators."""
         self._device = device
         with torch.device(device):
             drawn = self._module.get_inputs()
-        if scale == 1:
-            return self._placed(drawn, device)
-        scaled = tree_map_only(torch.Tensor, lambda t: t * scale if t.is_floating_point() else t, drawn)
-        return ScaledInputs(self._placed(scaled, device))
+        return self._placed(drawn, device)
 
     def ref_kernel(self, data: Inputs) -> Any:
-        self.begin_run(self._seed, self._device)
-        assert self._model is not None
-        model = self._model
-        # A trial in fp64 would leave what the model keeps between calls in that dtype.
-        if any(tensor.dtype is torch.float64 for tensor in _tensors(data)):
-            self._model = None
-        return model(data)
+        return _as_kernel(self._built())(data)
 
-    def check_implementation(self, data: Inputs, output: object) -> Match:
-        versions = [tensor._version for tensor in _tensors(data)]
-        expected = self.ref_kernel(data)
-        is_intact = versions == [tensor._version for tensor in _tensors(data)]
-        if not isinstance(data, ScaledInputs):
-            self._note_shortcuts(data if is_intact else (), expected)
-        elif any(tensor.isnan().any() for tensor in _tensors(expected)):
-            self._notes.add("The model gives NaN on some of the extra inputs, so those were not checked.")
-            return Match(True)
-        match = match_outputs(output, expected, self._tolerance)
-        del expected
-        if not match.passed and match.cause is Cause.WRONG_VALUES:
-            self._require_one_answer(data, is_intact)
-        return match
+    def _built(self) -> Any:
+        if self._model is None:
+            self._model = self._build(self._module.Model, self._seed, self._device)
+        return self._model
 
     def _placed(self, values: Any, device: str) -> Inputs:
         def place(tensor: torch.Tensor) -> torch.Tensor:
@@ -127,51 +123,10 @@ class ModelProblem:
 
         return tuple(tree_map_only(torch.Tensor, place, list(values)))
 
-    def _require_one_answer(self, data: Inputs, is_intact: bool) -> None:
-        """Before an entry is called wrong, the model must agree with itself."""
-        first, second = (
-            _sample(self.ref_kernel(data if is_intact else tree_map_only(torch.Tensor, torch.clone, data)))
-            for _ in range(2)
-        )
-        match = match_outputs(first, second, self._tolerance)
-        if not match.passed or (match.accuracy.tolerance_used or 0.0) > MOST_OWN_NOISE:
-            advice = " (`@mode=eval` turns dropout off)" if self._settings.mode == "train" else ""
-            raise BrokenReference(
-                "its model gives two answers for one input, so it draws random numbers or keeps state "
-                f"between calls, and no entry can be held to it{advice}"
-            )
 
-    def _note_shortcuts(self, data: Inputs, expected: object) -> None:
-        seed, earlier_samples = torch.initial_seed(), self._early_samples
-        if seed in earlier_samples or len(earlier_samples) == 2 or not (sample := _sample(expected)):
-            return
-        shapes = [tensor.shape for tensor in _tensors(expected)]
-        shortcuts = [
-            ("zeros pass", [torch.zeros_like(part) for part in sample]),
-            *(("one fixed answer passes for new inputs", earlier) for earlier in earlier_samples.values()),
-            *(("an unchanged input passes", _sample(t)) for t in _tensors(data) if [t.shape] == shapes),
-        ]
-        earlier_samples[seed] = sample
-        for shortcut, answer in shortcuts:
-            if match_outputs(answer, sample, self._tolerance).passed:
-                self._notes.add(f"The problem is degenerate: {shortcut}, so being accepted proves little.")
-                break
+def _as_kernel(model: Callable[..., Any]) -> Kernel:
+    def call(data: Inputs) -> Any:
+        with torch.no_grad():
+            return model(*data)
 
-
-def _tensors(value: object) -> list[torch.Tensor]:
-    leaves = tree_leaves(list(value) if isinstance(value, tuple) else value)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-
-
-def _sample(value: object) -> list[torch.Tensor]:
-    """Copies of the same elements of any tensors that have the same shapes."""
-
-    def take(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.numel() <= SAMPLED_ELEMENTS:
-            return tensor.flatten().clone()
-        generator = torch.Generator(tensor.device).manual_seed(0)
-        return tensor.take(
-            torch.randint(tensor.numel(), [SAMPLED_ELEMENTS], generator=generator, device=tensor.device)
-        )
-
-    return list(map(take, _tensors(value)))
+    return call

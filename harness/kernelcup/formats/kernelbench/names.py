@@ -16,14 +16,15 @@ _SAMPLE_NAME = re.compile(r"(?:.*/)?level_(\d{1,9})_problem_(\d{1,9})_sample_(\d
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """The defaults are those of KernelBench's own evaluator."""
+    """The defaults are those of KernelBench's own evaluator, but for `extra_inputs`."""
 
     precision: Literal["fp32", "fp16", "bf16"] = "fp32"
     tolerance: Annotated[float, Meta(gt=0, lt=1)] = 0.0
     """Both absolute and relative. By default, the precision's."""
     mode: Literal["train", "eval"] = "train"
     tf32: Literal["convolutions", "on", "off"] = "convolutions"
-    extra_inputs: Literal["off", "on"] = "off"
+    extra_inputs: Literal["on", "off"] = "on"
+    """Whether probes are used. KernelBench's own evaluator has none."""
     baseline: Literal["eager", "compile"] = "eager"
 
     def __post_init__(self) -> None:

@@ -17,15 +17,13 @@ from kernelcup.formats.kernelbench.names import (
     problem_alias,
     with_settings,
 )
-from kernelcup.formats.task_versions import parse_python, version_of
+from kernelcup.formats.task_versions import RULES_REVISION, parse_python, version_of
 from kernelcup.formats.text import read_text, valid_unicode
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Mode
 from kernelcup.model.task import ADAPTER_MODULE, UTILS_SHIM, Params, Task
 
 REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
-# As in KernelBench-Verified. The usual inputs lie in [0, 1), where the identity passes for ReLU.
-EXTRA_SCALES = (-1, 3, 0.01)
 # Most of torch.compile's work counts as running, and not as building.
 COMPILING_TIMEOUT_S = 900.0
 
@@ -35,6 +33,7 @@ problem = ModelProblem(__file__)
 generate_input, ref_kernel = problem.generate_input, problem.ref_kernel
 check_implementation = problem.check_implementation
 begin_run, end_run = problem.begin_run, problem.end_run
+explain_weights = problem.explain_weights
 """
 BASELINES = {
     "eager": "class ModelNew(Model):\n    pass\n",
@@ -76,11 +75,11 @@ def read_problem(path: Path, settings_text: str = "") -> Task:
         raise InputError(f"{path} is not a KernelBench problem: it does not define {' or '.join(missing)}.")
     code = {f"{PROBLEM_MODULE}.py": source}
     name, *aliases = names_of(path)
-    usual: list[Params] = [{"scale": 1}]
+    usual: list[Params] = [{}]
     return Task(
         name=with_settings(name, settings),
         aliases=(name, *aliases),
-        version=version_of(code, str(settings)),
+        version=version_of(code, str(settings), RULES_REVISION),
         description=_description(tree, settings),
         files={
             **code,
@@ -89,8 +88,9 @@ def read_problem(path: Path, settings_text: str = "") -> Task:
             "utils.py": UTILS_SHIM,
             SETTINGS_FILE: msgspec.json.encode(settings).decode(),
         },
-        tests=usual + [{"scale": scale} for scale in EXTRA_SCALES if settings.extra_inputs == "on"],
+        tests=usual,
         benchmarks=usual,
+        probes=settings.extra_inputs == "on",
         timeouts_s=dict.fromkeys(Mode, COMPILING_TIMEOUT_S) if settings.baseline == "compile" else {},
         baseline=entry_from_source(BASELINES[settings.baseline], "reference"),
         unsupported=_unsupported(tree),

@@ -1,0 +1,227 @@
+"""Decides whether an output is right, by three rules that hold for every format.
+
+1. Precise enough: it is within the tolerance of the reference or of the exact answer, or is as exact as the
+   reference is.
+2. The same function: on probes, it errs no more than low precision would explain.
+3. It does not ignore its input: it keeps the limits that the case's survey has set.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kernelcup.correctness.answers import Parts, gap, is_integral, paired, parts_of, sample, size_of
+from kernelcup.correctness.exact import Question
+from kernelcup.correctness.match import (
+    BrokenReference,
+    Match,
+    Tolerance,
+    ToleranceCheck,
+    match_outputs,
+    match_strictly,
+    match_tensors,
+)
+from kernelcup.correctness.probes import PROBES, measurements_in
+from kernelcup.correctness.survey import Survey
+from kernelcup.correctness.ties import tied_parts
+from kernelcup.model.failure import Cause
+
+__all__ = ["ToleranceCheck", "accepts", "judge_as_published", "judge_output", "same_function"]
+
+# Two sound computations at one precision differ in their errors by these factors at most.
+RMS_FACTOR, WORST_FACTOR = 2, 3
+# In a chaotic model, rounding moves the answer almost as far as a new input does, and wrong kernels would be
+# as exact as the reference. On KernelBench that share is above 12% in four problems, and else below 5%.
+MOST_ROUNDING_OF_SIGNAL = 1 / 10
+# An output that misses by this many tolerances, and by this many times the reference's own error, is far off.
+FAR = 10
+# A reference that uses more of the tolerance than this against itself can fail a right entry by chance.
+MOST_OWN_NOISE = 0.25
+SHOWN_VALUES = 6
+
+
+def judge_as_published(question: Question, output: object) -> Match:
+    """By the format's own rule alone."""
+    tolerance = question.subject.tolerance
+    if tolerance is None:
+        return question.subject.check(question.data, output)
+    match = tolerance.compare(question.data, question.arranged(output), question.expected)
+    return Match(True, accuracy=match.accuracy) if match.as_published else match
+
+
+def judge_output(question: Question, survey: Survey, output: object) -> Match:
+    got, tolerance = question.arranged(output), question.subject.tolerance
+    if question.draw.probe:
+        return same_function(question, got)
+    if tolerance is None:
+        match = question.subject.check(question.data, output)
+    else:
+        match = match_strictly(tolerance, question.data, got, question.expected)
+        if not match.passed and match.cause is Cause.WRONG_VALUES:
+            match = _precise_enough(question, survey, tolerance, got, match)
+    return _within_limits(question, survey, got, match) if match.passed else match
+
+
+def accepts(question: Question, survey: Survey, output: object) -> bool:
+    """For an output that is probably far off. No exact answer is computed for one that is."""
+    got = question.arranged(output)
+    is_far_off = (
+        question.subject.tolerance
+        and not question.draw.probe
+        and any(
+            gap(part, right).rms > max(survey.signals.get(name, 0.0) / 2, question.least_allowance(name))
+            for name, part, right in paired(got, question.expected)
+            if not is_integral(right)
+        )
+    )
+    if is_far_off:
+        match = judge_as_published(question, output)
+        return match.passed and _within_limits(question, survey, got, match).passed
+    return judge_output(question, survey, output).passed
+
+
+def _precise_enough(
+    question: Question, survey: Survey, tolerance: ToleranceCheck, got: Any, miss: Match
+) -> Match:
+    """Rule 1, for an output that has missed the reference."""
+    if miss.mismatch and miss.mismatch.not_finite:
+        return miss
+    for parts in _other_right_answers(question, survey, got, miss):
+        if match_strictly(tolerance, question.data, got, question.answer_with(parts)).passed:
+            return Match(True, accuracy=miss.accuracy, as_published=miss.as_published)
+    _require_one_answer(question, tolerance, miss)
+    return miss
+
+
+def _other_right_answers(question: Question, survey: Survey, got: Any, miss: Match) -> Iterator[Parts]:
+    """A part that is as exact as the reference stands in for the expected one, and so passes."""
+    if tied := tied_parts(question.ask_again, got, question.expected):
+        yield tied
+    rounded = [parts_of(question.expected)]
+    for exact in question.exact_answers():
+        chosen: Parts = {}
+        is_far_off = False
+        for name, part, right in paired(got, question.expected):
+            error, own_errors = gap(part, exact[name]), [gap(answer[name], exact[name]) for answer in rounded]
+            bound = MOST_ROUNDING_OF_SIGNAL * survey.signals.get(name, 0.0)
+            if any(
+                error.rms <= RMS_FACTOR * own.rms
+                and error.worst <= WORST_FACTOR * own.worst
+                and own.rms < bound
+                for own in own_errors
+            ):
+                chosen[name] = part.to(right.dtype)
+            elif len(rounded[0]) == 1 or error.rms <= gap(part, right).rms:
+                chosen[name] = exact[name]
+            if miss.mismatch and miss.mismatch.output == name and miss.accuracy.share_outside is None:
+                is_far_off = (miss.accuracy.tolerance_used or 0) > FAR and error.worst > FAR * own_errors[
+                    0
+                ].worst
+        if not is_far_off:
+            yield chosen | tied
+        rounded.append(exact)
+
+
+def _require_one_answer(question: Question, tolerance: ToleranceCheck, miss: Match) -> None:
+    """Before an entry is called wrong, the reference must agree with itself."""
+    reference = question.subject.spare_reference()
+
+    def sampled_answer() -> Any:
+        answer = question.arranged(reference(question.subject.generate(question.draw)))
+        return question.answer_with({name: sample(part).clone() for name, part in parts_of(answer).items()})
+
+    own = tolerance.compare(question.data, sampled_answer(), sampled_answer())
+    noise, missed_by = own.accuracy.tolerance_used or 0.0, miss.accuracy.tolerance_used or math.inf
+    if not own.passed or (noise > MOST_OWN_NOISE and missed_by < FAR * noise):
+        raise BrokenReference(
+            "its reference gives two answers for one input, so it draws random numbers or keeps state "
+            f"between calls, and no entry can be held to it{tolerance.advice_on_noise}"
+        )
+
+
+def same_function(question: Question, got: Any) -> Match:
+    """Rule 2. The tolerance was never meant for a probe's inputs, so this asks only for the same function."""
+    if not question.is_fit:
+        return Match(True)
+    pairs = list(paired(got, question.expected))
+    if len(pairs) < len(parts_of(got)) or not pairs:
+        form = match_outputs(got, question.expected, Tolerance(0.0, 0.0))
+        return Match(
+            form.passed, f"{_heading(question)}\n{form.message}", cause=form.cause, as_published=True
+        )
+    off = [pair for pair in pairs if not gap(*pair[1:]).rms <= question.least_allowance(pair[0])]
+    tied = tied_parts(question.ask_again, got, question.expected) if off else {}
+    for name, part, right in off:
+        if name in tied:
+            continue
+        for exact in _ever_more_exact(question):
+            error, allowed = gap(part, exact[name]).rms, question.allowance(name, exact)
+            if error <= allowed:
+                break
+        else:
+            size = size_of(right)
+            how_far = (
+                f"Its RMS error is {error:.3g} in an answer of size {size:.3g}, and may be {allowed:.3g}."
+            )
+            return _refusal(
+                question, name, part, allowed, [_heading(question), how_far], Cause.DIFFERENT_FUNCTION
+            )
+    return Match(True)
+
+
+def _ever_more_exact(question: Question) -> Iterator[Parts]:
+    if question.without_tf32 is None:
+        yield parts_of(question.expected)
+    yield from question.exact_answers()
+
+
+def _within_limits(question: Question, survey: Survey, got: Any, match: Match) -> Match:
+    """Rule 3."""
+    for name, part, right in paired(got, question.expected) if survey.limits else ():
+        if limit := survey.limits.get(name):
+            allowed = limit.rms_error * max(1.0, size_of(right) / (limit.size or math.inf))
+            if not (error := gap(part, right).rms) <= allowed:
+                reason = (
+                    f"The task's tolerance would pass {limit.shortcut}, or nearly, so it is narrowed here: "
+                    f"the RMS error of {name} is {error:.3g}, where {allowed:.3g} is allowed."
+                )
+                refusal = _refusal(question, name, part, allowed, [reason], Cause.WRONG_VALUES)
+                refusal.as_published = match.as_published
+                return refusal
+    return match
+
+
+def _heading(question: Question) -> str:
+    if (probe := PROBES.get(question.draw.probe or "")) is None:
+        return "It computes another function."
+    return (
+        f"It computes another function: it is wrong on the probe `{question.draw.probe}`.\n"
+        f"There, {probe.description}. Look for {probe.finds}."
+    )
+
+
+def _refusal(
+    question: Question, name: str, part: torch.Tensor, allowed: float, lines: list[str], cause: Cause
+) -> Match:
+    """Shows the worst elements with both answers, and the inputs that led to them."""
+    detail = match_tensors(part, parts_of(question.expected)[name], Tolerance(0.0, allowed), name=name)
+    place = detail.mismatch.worst[0].index if detail.mismatch and detail.mismatch.worst else None
+    lines = [*lines, detail.message]
+    for tensor in measurements_in(question.subject.generate(question.draw))[:2]:
+        low, high = (value.item() for value in tensor.aminmax())
+        first = ", ".join(
+            f"{value:.4g}" for value in tensor[(0,) * (tensor.dim() - 1)][:SHOWN_VALUES].tolist()
+        )
+        there = (
+            f" At {list(place)} it holds {tensor[place].item():.7g}."
+            if place and tensor.shape == part.shape
+            else ""
+        )
+        lines.append(
+            f"The input {list(tensor.shape)} spans {low:.4g} to {high:.4g}, and begins {first}.{there}"
+        )
+    return Match(
+        False, "\n".join(filter(None, lines)), cause=cause, mismatch=detail.mismatch, as_published=True
+    )

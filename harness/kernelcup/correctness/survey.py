@@ -1,0 +1,177 @@
+"""Rule 3: no answer passes that ignores its input.
+
+A case is surveyed before any entry is judged on it. Where zeros or another input's answer would pass, its
+tolerance is narrowed to what tells them apart, or it is timed on a probe that moves the answer.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelcup.correctness.answers import (
+    Parts,
+    gap,
+    is_integral,
+    paired,
+    parts_of,
+    sample,
+    size_of,
+    with_parts,
+)
+from kernelcup.correctness.exact import Draw, Question, Subject
+from kernelcup.correctness.match import match_strictly
+from kernelcup.correctness.probes import USUAL_PROBES
+from kernelcup.diagnosis.tracebacks import is_out_of_memory
+from kernelcup.model.task import Params
+from kernelcup.tensors.inputs import are_equal
+
+# An entry may stray this share of the way from the right answer to one that ignores the input. A tolerance
+# that allows more would pass such an answer on some seeds, or soon would.
+MOST_OF_THE_WAY = 1 / 4
+# Two answers with fewer elements may lie close together by chance, so several are drawn.
+FEW_ELEMENTS = 64
+DRAWS_FOR_FEW = 7
+# An answer with more parts is tried as a whole, since each trial compares them all.
+MOST_PARTS_TRIED_ALONE = 16
+
+
+class Limit(NamedTuple):
+    """A narrowed tolerance for one part of the answer."""
+
+    rms_error: float
+    size: float
+    """The part's size in the survey. The limit grows with a larger answer."""
+    shortcut: str
+    """What the task's own tolerance would pass."""
+
+
+class Survey(NamedTuple):
+    signals: dict[str, float] = {}  # noqa: RUF012
+    """How far a new input moves each part of the answer, as an RMS."""
+    limits: dict[str, Limit] = {}  # noqa: RUF012
+    probes: tuple[str, ...] = ()
+    timed_on: str | None = None
+    """The probe whose inputs the timed calls get, since on the usual ones a kernel could skip its work."""
+    is_constant: bool = False
+
+
+def survey_case(subject: Subject, params: Params, probes: Sequence[str]) -> Survey:
+    """`probes` are those that may be used. The seeds are fixed, so every run gets the same rules."""
+    question, shortcuts = _draw_answers(subject, params, None)
+    right = parts_of(question.expected)
+    farthest = [*shortcuts.values()][-1]
+    survey = Survey(
+        signals={name: gap(part, farthest[name]).rms for name, part in right.items()},
+        probes=tuple(probe for probe in probes if probe in USUAL_PROBES),
+    )
+    blind = {shortcut: list(_blind_parts(question, wrong)) for shortcut, wrong in shortcuts.items()}
+
+    def narrowed(noise: Callable[[str], float]) -> tuple[dict[str, Limit], bool]:
+        """The limits that lie above that noise, and whether every shortcut then fails."""
+        limits: dict[str, Limit] = {}
+        all_fail = True
+        for shortcut, wrong in shortcuts.items():
+            found = {
+                name: Limit(max(MOST_OF_THE_WAY * distance, noise(name)), size_of(right[name]), shortcut)
+                for name in blind[shortcut]
+                if 0 < (distance := gap(right[name], wrong[name]).rms) < math.inf
+                and distance >= 2 * noise(name)
+            }
+            limits = {name: min(limit, limits.get(name, limit)) for name, limit in (limits | found).items()}
+            if not found and 0 < len(blind[shortcut]) == len(right):
+                all_fail &= not _passes(question, question.answer_with(wrong), question.expected)
+        return limits, all_fail
+
+    if probes:
+        # With probes to fall back on, no kernel need be refused for its low precision.
+        limits, all_fail = narrowed(lambda name: max(_allowance(question, name), question.rounding(name)))
+        if all_fail:
+            return survey._replace(limits=limits)
+        if moving := next((probe for probe in probes if _moves_the_answer(subject, params, probe)), None):
+            return survey._replace(
+                limits=limits, probes=tuple(dict.fromkeys([*survey.probes, moving])), timed_on=moving
+            )
+    limits, all_fail = narrowed(question.rounding)
+    return survey._replace(limits=limits, is_constant=not all_fail)
+
+
+def _draw_answers(subject: Subject, params: Params, probe: str | None) -> tuple[Question, dict[str, Parts]]:
+    """A question, and the answers to it that ignore its input."""
+
+    def ask(seed: int) -> Question:
+        return Question(subject, Draw(params, seed, probe=probe), is_put_to_an_entry=False)
+
+    question = ask(1)
+    if probe and not question.is_fit:
+        return question, {}
+    right = parts_of(question.expected)
+    shortcuts = {"zeros": {name: part.new_zeros(()).expand(part.shape) for name, part in right.items()}}
+
+    def distance(other: Parts) -> float:
+        return sum(gap(part, right[name]).rms for name, part in other.items())
+
+    count = DRAWS_FOR_FEW if sum(part.numel() for part in right.values()) < FEW_ELEMENTS else 1
+    others = [
+        {name: part for name, part, _ in paired(ask(2 + n).expected, question.expected)} for n in range(count)
+    ]
+    other = sorted(others, key=distance)[count // 2] if count > 1 else others[0]
+    # Where the shapes follow the seed, no other answer fits. Where the inputs do not, there is no other.
+    if other.keys() == right.keys() and (distance(other) or _inputs_vary(subject, params)):
+        shortcuts["another input's answer"] = other
+    return question, shortcuts
+
+
+def _inputs_vary(subject: Subject, params: Params) -> bool:
+    return not are_equal(*(subject.generate(Draw(params, seed, poisoned=True)) for seed in (1, 2)))
+
+
+def _blind_parts(question: Question, wrong: Parts) -> Iterator[str]:
+    """The parts in which the task's checker hardly tells the wrong answer from the right one."""
+    right = parts_of(question.expected)
+    yield from (name for name, part in right.items() if is_integral(part) and not gap(part, wrong[name]).rms)
+    floats = [name for name, part in right.items() if not is_integral(part)]
+
+    def passes_on_the_way(names: list[str], view: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+        expected = question.answer_with({name: view(part) for name, part in right.items()})
+        strayed = {name: _on_the_way(view(right[name]), view(wrong[name])) for name in names}
+        return _passes(question, with_parts(expected, strayed), expected)
+
+    for names in [[name] for name in floats] if len(floats) <= MOST_PARTS_TRIED_ALONE else [floats]:
+        # A tolerance that fails a sample fails the whole, so most cases are cleared at little cost.
+        may_pass = question.subject.tolerance is None or passes_on_the_way(names, sample)
+        if may_pass and passes_on_the_way(names, lambda part: part):
+            yield from names
+
+
+def _on_the_way(right: torch.Tensor, wrong: torch.Tensor) -> torch.Tensor:
+    dtype = torch.float32 if right.itemsize < 4 else right.dtype
+    between = torch.lerp(right.to(dtype), wrong.to(dtype), MOST_OF_THE_WAY)
+    # Infinities, such as the logarithm of a masked row, stay as they are.
+    return torch.where(between.isnan(), right.to(dtype), between, out=between).to(right.dtype)
+
+
+def _passes(question: Question, answer: Any, expected: Any) -> bool:
+    """A checker may well raise on an answer that is made up."""
+    subject = question.subject
+    try:
+        if subject.tolerance:
+            return match_strictly(subject.tolerance, question.data, answer, expected).passed
+        return subject.check(subject.generate(question.draw), answer).passed
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+
+
+def _moves_the_answer(subject: Subject, params: Params, probe: str) -> bool:
+    question, shortcuts = _draw_answers(subject, params, probe)
+    return bool(shortcuts) and any(
+        all(0 < gap(part, wrong[name]).rms >= 2 * _allowance(question, name) for wrong in shortcuts.values())
+        for name, part in parts_of(question.expected).items()
+    )
+
+
+def _allowance(question: Question, name: str) -> float:
+    return question.allowance(name, question.in_fp64 or question.without_tf32 or parts_of(question.expected))
