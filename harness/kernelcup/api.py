@@ -22,7 +22,7 @@ from kernelcup.model.run import Mode, Run, Verdict
 from kernelcup.model.task import Task
 from kernelcup.protocol.jobs import Progress
 from kernelcup.results.compare import Comparison, compare_runs
-from kernelcup.results.database import files_of
+from kernelcup.results.database import private_files
 from kernelcup.results.soundness import Soundness
 from kernelcup.results.store import DEFAULT_PATH, Store
 from kernelcup.runner import judging
@@ -199,7 +199,7 @@ class Judge:
         with self._lock:
             if device not in self._queues:
                 stores = [self._store_path, os.environ.get("KERNELCUP_STORE"), DEFAULT_PATH]
-                secret_files = [file for store in stores if store for file in files_of(Path(store))]
+                secret_files = [file for store in stores if store for file in private_files(Path(store))]
                 self._queues[device] = DeviceQueue(device, secret_files + self._private, devices_in_all)
             return self._queues[device]
 

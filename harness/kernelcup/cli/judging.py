@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kernelcup.api import Judge, UnsavedRun
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import choose_task, make_options, typed_command
+from kernelcup.cli.boards import show_standing
 from kernelcup.cli.output import Output, made_folder
 from kernelcup.cli.verdicts import present
 from kernelcup.cli.workbench import Saves, debug_entry, watch_entry
@@ -19,9 +20,7 @@ from kernelcup.formats.entries import read_entry
 from kernelcup.model.entry import Entry
 from kernelcup.model.run import Mode
 from kernelcup.report.comparisons import show_comparison
-from kernelcup.report.runs import show_standing
 from kernelcup.report.terminal import judging_progress
-from kernelcup.results.ranking import board_for, boards_in
 from kernelcup.results.store import Store
 
 
@@ -64,8 +63,7 @@ def judge_one(
             raise
     show(run)
     if run.mode is Mode.LEADERBOARD:
-        with Store(store_path) as store:
-            show_standing(output.terminal, run, board_for(run, boards_in(store, run.task)))
+        show_standing(output.terminal, run, store_path)
     sys.exit(run.verdict.exit_code)
 
 

@@ -30,6 +30,7 @@ COMMANDS = {
     "reinstate": ("records", "Put a withdrawn run back on its board."),
     "export": ("transfer", "Write stored runs as JSON Lines."),
     "import": ("transfer", "Add exported runs to the store."),
+    "backup": ("transfer", "Copy the store, even while a server runs."),
     "serve": ("organising", "Run a contest's server and its site."),
     "invite": ("teams", "Give people their tokens."),
     "revoke": ("teams", "End someone's tokens."),

@@ -21,7 +21,8 @@ from kernelcup.model.options import Limits
 from kernelcup.report import text
 from kernelcup.report.contests import show_copies, show_failures, show_standings
 from kernelcup.report.terminal import Terminal, progress_bar
-from kernelcup.results.database import files_of
+from kernelcup.results.contests import Phase
+from kernelcup.results.database import private_files
 from kernelcup.results.store import Store
 from kernelcup.sandbox.view import is_readable
 
@@ -85,7 +86,7 @@ def serve(
 
 def _announce(terminal: Terminal, service: Service, address: str) -> None:
     contest, devices = service.contest, " and ".join(service.capacity.devices)
-    phase = service.scoreboard.public().standings.phase
+    phase = service.scoreboard.results().phase
     terminal.line(f"Serving {contest.name} at {address}", "bold")
     terminal.line(f"{text.counted(len(contest.tasks), 'task')} on {devices}; {phase}. Ctrl-C stops it.")
     for event, time in msgspec.structs.asdict(contest.schedule).items():
@@ -94,10 +95,14 @@ def _announce(terminal: Terminal, service: Service, address: str) -> None:
     for folder in dict.fromkeys(path.resolve().parent for path in (service.store.path, contest.file) if path):
         if is_readable(folder):
             terminal.line(
-                f"Entries can read {folder}. This server hides its store and its contest's file, but "
-                "no backup or editor's copy, and `rejudge` does not hide the file. Move them elsewhere.",
+                f"Entries can read {folder}. The store and the contest's file are hidden from them, but "
+                "no backup or editor's copy is. Move them elsewhere.",
                 "yellow",
             )
+    for notice in service.scoreboard.notices():
+        terminal.line(notice, "yellow")
+    if phase is Phase.FINAL:
+        terminal.line("It takes no more entries. A new round needs another `name` or a later `start`.")
     if not service.roster.members():
         terminal.line("Nobody has a token yet: `kernelcup invite NAME` makes one.", "yellow")
 
@@ -132,8 +137,6 @@ def finals(
     limits, runs = _limits(scheduler, **given), []
     with existing_store(store_path) as store:
         final = Final(contest, store)
-        if not final.finalists:
-            raise InputError(f"{store_path} has no ranked run that counts for {contest.name}.")
         if publish:
             final.check_publishable()
         with progress_bar("Starting") as show, _judge(contest, store_path, device, scheduler) as judge:
@@ -143,11 +146,14 @@ def finals(
         is_whole = all(run.verdict.is_judgement for run in runs)
         if is_published := publish and is_whole:
             final.publish(runs)
-        after, before = final.results(runs).standings, final.scoreboard.live().standings
-        usual = {board.device for board in final.scoreboard.live().scoring.values()}
-        copies = final.scoreboard.copies()
-    show_failures(output.terminal, runs, {entry.submission: entry.run for entry in final.finalists})
+        public = final.scoreboard.results(live=True)
+        after, before = final.results(runs).standings, public.standings
+        usual = {board.device for board in public.scoring.values()}
+        copies = final.scoreboard.copies(contest.given_digests)
+    show_failures(output.terminal, runs, final.finalists)
     show_standings(output.terminal, after, before)
+    if not any(run.ranked for run in runs):
+        output.terminal.line("No entry passed the final.", "bold yellow")
     show_copies(output.terminal, copies)
     if others := {run.environment.device for run in runs} - usual:
         devices = f"{' and '.join(sorted(usual))}, and this final on {' and '.join(sorted(others))}"
@@ -176,7 +182,7 @@ def _limits(scheduler: str | None, allow_weak_sandbox: bool, **others: Any) -> L
 
 
 def _judge(contest: Contest, store_path: Path, device: str, scheduler: str | None) -> Judge:
-    private = [*files_of(store_path), *([contest.file] if contest.file else [])]
+    private = [*private_files(store_path), *([contest.file] if contest.file else [])]
     judge = Judge(device=device, scheduler=scheduler, private=private)
     if len(models := judge.capacity.devices) > 1 and contest.file:
         judge.close()

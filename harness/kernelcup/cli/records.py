@@ -7,14 +7,17 @@ import msgspec
 
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import connect, existing_store
-from kernelcup.cli.boards import nothing_found
+from kernelcup.cli.boards import nothing_found, warn_if_overtaken
 from kernelcup.cli.output import Output
+from kernelcup.contest.messages import StoredRun
 from kernelcup.model.run import Run
 from kernelcup.report import text
 from kernelcup.report.boards import history_grid
 from kernelcup.report.comparisons import show_comparison, show_source_diff, source_diff
 from kernelcup.report.runs import show_record
 from kernelcup.results.compare import compare_runs
+from kernelcup.results.contests import stored_rules
+from kernelcup.results.counting import Counting
 from kernelcup.results.store import Change, Store
 
 
@@ -37,11 +40,11 @@ def history(
     output = Output(json_path)
     if server:
         with connect(server) as remote:
-            if not (runs := remote.history(task, author, limit + 1).runs):
+            if not (runs := remote.history(task, author, limit + 1)):
                 output.terminal.line("The server has no such runs of your team.")
     else:
         with Store(store_path) as store:
-            if not (runs := store.listing(task, author, limit + 1)):
+            if not (runs := Counting(store, stored_rules(store)).listing(task, author, limit + 1)):
                 output.terminal.line(nothing_found(store, f"runs by {author}" if author else "runs", task))
     if runs:
         output.terminal.table(history_grid(runs[:limit]))
@@ -60,14 +63,17 @@ def show(run_id: str, server: str | None, store_path: Path, json_path: Path | No
     output = Output(json_path)
     if server:
         with connect(server) as remote:
-            record = remote.record(run_id)
-        run, withdrawal = record.run, record.withdrawn
+            stored = remote.record(run_id)
     else:
         with Store(store_path) as store:
             run = store.load(run_id)
-            withdrawal = store.withdrawal(run.id)
-    show_record(output.terminal, run, withdrawal)
-    output.json(msgspec.to_builtins(run) | {"withdrawn": withdrawal})
+            stored = StoredRun(
+                run, store.withdrawal(run.id), Counting(store, stored_rules(store)).exclusion(run.id)
+            )
+    show_record(output.terminal, stored.run, stored.withdrawn, stored.excluded)
+    output.json(
+        msgspec.to_builtins(stored.run) | {"withdrawn": stored.withdrawn, "excluded": stored.excluded}
+    )
 
 
 @click.command()
@@ -111,7 +117,11 @@ def changed_run(run_id: str, change: Change, server: str | None, store_path: Pat
         with connect(server) as remote:
             return remote.change(run_id, change, reason).run
     with existing_store(store_path) as store:
-        store.change(run := store.load(run_id), change, reason)
+        run = store.load(run_id)
+        if change == "choose":
+            Counting(store, stored_rules(store)).check_choice(run)
+        store.change(run, change, reason)
+        warn_if_overtaken(store)
     return run
 
 

@@ -11,16 +11,13 @@ from kernelcup.cli.arguments import connect, make_options, typed_command
 from kernelcup.cli.output import Output
 from kernelcup.cli.verdicts import present
 from kernelcup.contest.messages import Status, Upload
-from kernelcup.contest.rules import Phase
 from kernelcup.formats.entries import read_entry
 from kernelcup.formats.uploads import checked_entry
 from kernelcup.model.options import Choices, Limits
 from kernelcup.model.run import Mode
 from kernelcup.report import text
-from kernelcup.report.contests import PHASE_NOTES
-from kernelcup.report.runs import show_standing
+from kernelcup.report.runs import placing
 from kernelcup.report.terminal import STAGES, Terminal, progress_bar
-from kernelcup.results.ranking import board_for
 
 SENT = {"server", "task", "sub", "trace", "json_path", *Choices.__struct_fields__}
 SERVERS_OWN = {"author", "collections", "device", "store_path", *Limits.__struct_fields__}
@@ -51,17 +48,15 @@ def _judge(
         asides.line(f"Submission {status.number} was received{_place(status)}.", "dim")
         try:
             with progress_bar("Queued") as show:
-                run = remote.wait(status, lambda status: _show_status(show, status)).run
+                stored = remote.wait(status, lambda status: _show_status(show, status))
         except KeyboardInterrupt:
             asides.line("The server will still judge it: `history --server URL` will list its run.")
             raise
-        present(output, run, trace)
+        present(output, run := stored.run, trace)
         if run.mode is Mode.LEADERBOARD:
             public = remote.boards(run.task)
-            if run.ranked and public.phase is Phase.FROZEN:
-                output.terminal.line(f"Saved as {run.id[: text.SHORT_ID]}. {PHASE_NOTES[public.phase]}")
-            else:
-                show_standing(output.terminal, run, board_for(run, public.boards))
+            place = placing(run, run.author, public.boards, public.phase, stored.excluded)
+            output.terminal.line(f"Saved as {run.id[: text.SHORT_ID]}. {place}")
     sys.exit(run.verdict.exit_code)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,19 @@ import msgspec
 
 from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import make_options
+from kernelcup.cli.arguments import existing_store, make_options
+from kernelcup.cli.boards import scoreboard_of, warn_if_overtaken
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
 from kernelcup.formats.catalog import find_task
 from kernelcup.formats.submissions import STANDARD_INPUT, Source, read_sources
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run
+from kernelcup.model.submission import now
 from kernelcup.model.task import Task
 from kernelcup.report.boards import show_boards
 from kernelcup.report.sweeps import show_counts, summary_of
 from kernelcup.report.terminal import progress_bar
-from kernelcup.results.ranking import boards_in
+from kernelcup.results.rejudging import share_judgement
 from kernelcup.results.store import Store
 from kernelcup.sweep.summary import SweepCounts
 
@@ -72,12 +75,14 @@ def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, *
     if task is None:
         raise click.UsageError("Give a task with --task.")
     problem = find_task(task, collections)
-    with Store(store_path) as store:
+    with existing_store(store_path) as store:
         if not (standing := store.to_rejudge(problem.name)):
             raise InputError(f"{store_path} has no entries for {problem.name}.")
         stored = (store.load(run.id) for run in standing)
         submissions = (run.as_submission() for run in stored if run.entry.files)
-        _sweep(problem, collections, submissions, len(standing), store_path=store_path, **given)
+        share = partial(share_judgement, store, began=now())
+        _sweep(problem, collections, submissions, len(standing), store_path=store_path, on_run=share, **given)
+        warn_if_overtaken(store)
 
 
 def _sweep(
@@ -93,6 +98,7 @@ def _sweep(
     json_path: Path | None,
     author_from_folder: bool = False,
     inputs: Sequence[Path] = (),
+    on_run: Callable[[Run], None] = lambda run: None,
     **given: Any,
 ) -> None:
     output, options = Output(json_path, inputs=inputs), make_options(**given)
@@ -107,6 +113,7 @@ def _sweep(
         )
         with contextlib.closing(runs):
             for run in runs:
+                on_run(run)
                 counts.add(run)
                 emit(run)
                 show(f"{run.name}: {run.verdict}", counts.entries, total)
@@ -116,7 +123,8 @@ def _sweep(
     if len(counts.tasks) == 1:
         ((name, counted),) = counts.tasks.items()
         with Store(store_path) as store:
-            if boards := [board for board in boards_in(store, name) if board.task_version == counted.version]:
+            boards = scoreboard_of(store, name).results().boards
+            if boards := [board for board in boards if board.task_version == counted.version]:
                 output.terminal.line()
                 show_boards(output.terminal, boards, TOP_ROWS)
 

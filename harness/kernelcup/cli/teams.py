@@ -6,6 +6,7 @@ import click
 
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import existing_store
+from kernelcup.cli.boards import warn_if_overtaken
 from kernelcup.cli.output import Output
 from kernelcup.contest.roster import Roster
 from kernelcup.report import text
@@ -53,6 +54,7 @@ def ban(name: str, reason: str, store_path: Path) -> None:
         raise click.UsageError("The reason cannot be empty.")
     with existing_store(store_path) as store:
         team = Roster(store).ban(name, reason)
+        warn_if_overtaken(store)
     Output(None).terminal.line(f"Banned {team.name}. Its runs are kept, and `unban` brings them back.")
 
 
@@ -63,4 +65,5 @@ def unban(name: str, store_path: Path) -> None:
     """Lift a team's ban. Its runs count again."""
     with existing_store(store_path) as store:
         team = Roster(store).ban(name, None)
+        warn_if_overtaken(store)
     Output(None).terminal.line(f"{team.name} takes part again.")

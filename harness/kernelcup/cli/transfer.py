@@ -1,6 +1,5 @@
 """Moving runs between stores, and to FlashInfer and KernelBench."""
 
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +7,8 @@ import click
 import msgspec
 
 from kernelcup.cli import flags
-from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
+from kernelcup.cli.boards import require_store
+from kernelcup.cli.output import STANDARD_OUTPUT, Output, made_folder, writing
 from kernelcup.formats.catalog import task_names
 from kernelcup.formats.exports import read_runs
 from kernelcup.formats.flashinfer.traces import flashinfer_traces
@@ -18,7 +18,9 @@ from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run
 from kernelcup.report import text
 from kernelcup.results import early_runs
+from kernelcup.results.database import back_up
 from kernelcup.results.store import Store
+from kernelcup.results.transfer import Additions, counted_runs, export_lines, import_lines
 
 
 @click.command()
@@ -38,17 +40,15 @@ def export(path: Path, kind: str, task: str | None, collections: tuple[Path, ...
 
     For KernelBench's analysis script, write a FOLDER. With --tasks, problems without an entry count too.
     """
-    if not store_path.exists():
-        raise InputError(f"There is no store {store_path}.")
+    require_store(store_path)
     with Store(store_path) as store:
-        runs = (store.load(summary.id) for summary in reversed(store.history(task)))
-        standing = (run for run in runs if not store.withdrawal(run.id))
+        standing = counted_runs(store, task)
         if kind == "kernelbench":
             _write_kernelbench(path, standing, collections)
         elif kind == "flashinfer":
             _write_lines(path, (trace for run in standing for trace in flashinfer_traces(run)), "trace")
         else:
-            _write_lines(path, _run_records(store, runs), "run")
+            _write_lines(path, export_lines(store, task), "run")
 
 
 def _write_lines(path: Path, records: Iterator[object], noun: str) -> None:
@@ -71,22 +71,34 @@ def _write_kernelbench(folder: Path, runs: Iterator[Run], collections: tuple[Pat
         output.terminal.line(f"Wrote {folder / name}")
 
 
-def _run_records(store: Store, runs: Iterator[Run]) -> Iterator[object]:
-    return (msgspec.to_builtins(run) | {"withdrawn": store.withdrawal(run.id)} for run in runs)
-
-
 @click.command("import")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=flags.PATH)
+@click.option("--runs-only", is_flag=True, help="Do not make an empty store into the export's contest.")
 @flags.store
-def import_runs(paths: tuple[Path, ...], store_path: Path) -> None:
+def import_runs(paths: tuple[Path, ...], runs_only: bool, store_path: Path) -> None:
     """Add runs from `export` or `--json` (- for standard input): all of them or none, and none twice."""
-    seen = itertools.count()
     sources = [STANDARD_INPUT if str(path) == "-" else path for path in paths]
-    records = (record for path in sources for record in read_runs(path, early_runs.migrate_run))
-    with Store(store_path, writing=True) as store, store.database.transaction():
-        added = store.add(record for record, _ in zip(records, seen, strict=False))
-        for statement in early_runs.MARK_SUBMISSIONS:
-            store.database.query(statement)
-    Output(None).terminal.line(
-        f"Imported {text.counted(added, 'run')}; {next(seen) - added:,} were there already."
-    )
+    lines = (line for path in sources for line in read_runs(path, early_runs.migrate_run, Additions))
+    with Store(store_path, writing=True) as store:
+        imported = import_lines(store, lines, runs_only)
+    terminal = Output(None).terminal
+    terminal.line(f"Imported {text.counted(imported.added, 'run')}; {imported.known:,} were there already.")
+    if imported.has_adopted:
+        terminal.line("The store has the export's contest and teams too, without their tokens.")
+    if imported.kept_out:
+        terminal.line(
+            f"Withdrew {imported.kept_out:,} that did not count where they came from. `show` says why."
+        )
+
+
+@click.command()
+@click.argument("path", metavar="FILE", type=flags.PATH)
+@flags.store
+def backup(path: Path, store_path: Path) -> None:
+    """Copy the whole store to a new file. This is safe while a server runs, and after one has crashed."""
+    require_store(store_path)
+    if path.exists():
+        raise InputError(f"{path} exists already, and was left as it is.")
+    with Store(store_path):
+        back_up(store_path, made_folder(path.parent) / path.name)
+    Output(None).terminal.line(f"Wrote {path}. To use it, give it as --store.")

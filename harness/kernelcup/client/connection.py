@@ -8,12 +8,13 @@ from urllib.parse import quote
 
 import httpx
 import msgspec
+from msgspec.structs import replace
 
 from kernelcup.contest.messages import Boards, History, Status, StoredRun, Upload, WithdrawalReason
-from kernelcup.contest.standings import Standings
 from kernelcup.formats.statements import TaskStatement
 from kernelcup.formats.uploads import MAX_UPLOAD_BYTES
 from kernelcup.model.errors import InputError
+from kernelcup.results.standings import Standings
 from kernelcup.results.store import Change
 
 Answer = TypeVar("Answer")
@@ -57,13 +58,30 @@ class Server:
         return self._ask(TaskStatement, f"tasks/{quote(task, safe='')}")
 
     def boards(self, task: str | None, every_run: bool = False) -> Boards:
-        return self._ask(Boards, "boards", task=task, all=every_run)
+        """Asks for page after page, until each board is whole."""
+        first = self._ask(Boards, "boards", task=task, all=every_run)
+        rows, cursors = {board.key: board.rows for board in first.boards}, list(first.next)
+        while cursors:
+            page = self._ask(Boards, "boards", all=every_run, after=cursors.pop())
+            for board in page.boards:
+                rows[board.key] += board.rows
+            cursors += page.next
+        return replace(first, next=[])
 
     def standings(self) -> Standings:
-        return self._ask(Standings, "standings")
+        whole = page = self._ask(Standings, "standings")
+        while page.rows and len(whole.rows) < page.teams:
+            page = self._ask(Standings, "standings", offset=len(whole.rows))
+            whole.rows.extend(page.rows)
+        return whole
 
-    def history(self, task: str | None, author: str | None, limit: int) -> History:
-        return self._ask(History, "runs", task=task, author=author, limit=limit)
+    def history(self, task: str | None, author: str | None, limit: int) -> list[dict[str, Any]]:
+        runs: list[dict[str, Any]] = []
+        while (left := limit - len(runs)) and (
+            page := self._ask(History, "runs", task=task, author=author, limit=left, offset=len(runs)).runs
+        ):
+            runs += page
+        return runs
 
     def record(self, run_id: str) -> StoredRun:
         return self._ask(StoredRun, _run(run_id))

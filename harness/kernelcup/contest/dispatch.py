@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from kernelcup.api import Judge
 from kernelcup.contest.rules import Contest
@@ -138,7 +138,13 @@ class Dispatcher:
 
     def _run_of(self, attempt: Attempt) -> Run:
         if (error := attempt.future.exception()) is None:
-            return attempt.future.result()
+            run = attempt.future.result()
+            if left_out := run.metadata.get("left_out"):
+                note = (
+                    f"These files of the archive are not sources, and were left out: {', '.join(left_out)}."
+                )
+                return replace(run, notes=(*run.notes, note))
+            return run
         ticket = attempt.ticket
         log.error("Submission %d could not be judged.", ticket.number, exc_info=error)
         failure = Failure(Cause.JUDGE_FAILED, f"The server could not judge it: {error}")

@@ -1,40 +1,42 @@
 """The final: each team's chosen entry, judged afresh with the hidden cases."""
 
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import as_completed
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from kernelcup.api import Judge
-from kernelcup.contest.rules import Contest, Phase, in_words
-from kernelcup.contest.scoreboard import Scoreboard
-from kernelcup.contest.standings import Results, results_of
+from kernelcup.contest.rules import Contest, in_words
 from kernelcup.contest.tickets import Tickets
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Limits, Options
 from kernelcup.model.run import Run
-from kernelcup.model.submission import name_key, now
+from kernelcup.model.submission import now
+from kernelcup.results.contests import Phase, record_rules, stored_rules
 from kernelcup.results.database import as_text
+from kernelcup.results.scoreboard import Scoreboard
+from kernelcup.results.standings import Results, results_of
 from kernelcup.results.store import Store, Summary
 
-
-class Finalist(NamedTuple):
-    task: str
-    team: str
-    submission: str
-    run: str
-    """The id of its run on the public cases, which is what `withdraw` takes until the final is published."""
+NAMED_RUNS = 5
 
 
 class Final:
-    """What was previewed is kept as a draft, and that very judging is what gets published."""
+    """What was previewed is kept as a draft, and those very runs are what gets published."""
 
     def __init__(self, contest: Contest, store: Store) -> None:
         self._contest, self._store = contest, store
-        self.scoreboard = Scoreboard(contest, store)
-        self.finalists = self._finalists()
+        # The final of an earlier round must not take the store from the round that has followed it.
+        known = stored_rules(store) or contest.rules
+        is_current = (known.name, known.schedule.start) == (contest.name, contest.schedule.start)
+        record_rules(store, contest.rules if is_current else known, contest.file)
+        self.scoreboard = Scoreboard(store, contest.rules)
+        self._check_whole()
+        self.finalists = self.scoreboard.finalists()
+        if not self.finalists:
+            raise InputError(f"{store.path} has no ranked run that counts for {contest.name}.")
 
     def check_publishable(self) -> None:
         schedule = self._contest.schedule
@@ -45,7 +47,8 @@ class Final:
             )
         if unjudged := Tickets(self._store).unjudged():
             raise InputError(f"The queue still holds {len(unjudged)}. Let `serve` judge them first.")
-        if self._finalists() != self.finalists:
+        self._check_whole()
+        if self.scoreboard.finalists() != self.finalists:
             raise InputError("The entries have changed meanwhile. Run `finals` again.")
 
     def judge(self, judge: Judge, limits: Limits, again: bool) -> Iterator[Run]:
@@ -53,13 +56,13 @@ class Final:
         # An entry could note the hidden cases in its build folder, and print them when it is sent again.
         options = Options(**asdict(replace(limits, build_scope="final")))
         judging, devices = [], judge.capacity.devices
-        for finalist in self.finalists:
+        for finalist in self.finalists.values():
             draft = None if again else self._draft(finalist)
             if draft and draft.environment.device in devices:
                 yield draft
                 continue
             submission = self._store.submission(finalist.submission)
-            submission = replace(submission, entry=replace(submission.entry, author=finalist.team))
+            submission = replace(submission, entry=replace(submission.entry, author=finalist.author))
             judging.append(judge.submit(submission, options, task=self._contest.final_tasks[finalist.task]))
         for future in as_completed(judging):
             if (run := future.result()).verdict.is_judgement:
@@ -69,25 +72,35 @@ class Final:
             yield run
 
     def results(self, runs: list[Run]) -> Results:
-        return results_of(self._contest, self._store, Phase.FINAL, [*map(Summary.of, runs)])
+        summaries = self.scoreboard.under_team_names(map(Summary.of, runs))
+        return results_of(self._store, self._contest.rules, Phase.FINAL, summaries)
 
     def publish(self, runs: list[Run]) -> None:
+        for task, count in Counter(board.task for board in self.results(runs).boards).items():
+            if count > 1:
+                raise InputError(
+                    f"The final of {task} was timed in {count} ways, which cannot be ranked together. "
+                    "Judge it on one kind of machine, with --again."
+                )
         with self._store.database.transaction():
             self.check_publishable()
             self._store.add((run, None) for run in runs)
             run_ids = as_text([run.id for run in runs])
             self._store.database.put("finals", contest=self._contest.name, published=now(), runs=run_ids)
 
-    def _finalists(self) -> list[Finalist]:
-        chosen = self._store.chosen()
-        # Scores of another device or timer cannot be compared with theirs.
-        scoring = {board.key for board in self.scoreboard.live().scoring.values()}
-        runs = self.scoreboard.every_run(None, is_public=False)
-        runs.sort(key=lambda run: (run.submission in chosen, run.board in scoring, -(run.score_us or 0)))
-        finalists = {(run.task, name_key(run.author)): run for run in runs}
-        return sorted(Finalist(run.task, run.author, run.submission, run.id) for run in finalists.values())
+    def _check_whole(self) -> None:
+        if unjudged := self.scoreboard.counting.unjudged():
+            named = ", ".join(f"{run.id[:8]} by {run.author}" for run in unjudged[:NAMED_RUNS])
+            commands = " and ".join(
+                f"`rejudge --task {task}`" for task in sorted({run.task for run in unjudged})
+            )
+            raise InputError(
+                f"The final would leave out entries that have no judgement on their task's present version: "
+                f"{len(unjudged):,} in all, such as {named}. Run {commands}, "
+                "and withdraw any that cannot be judged."
+            )
 
-    def _draft(self, finalist: Finalist) -> Run | None:
+    def _draft(self, finalist: Summary) -> Run | None:
         rows = self._store.database.query(
             """SELECT document FROM final_drafts
                WHERE task = :task AND task_version = :version AND submission = :submission""",

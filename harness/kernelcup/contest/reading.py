@@ -10,13 +10,15 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernelcup.contest.rules import Contest, Quotas, Schedule, moment
+from kernelcup.contest.rules import Contest, Quotas
 from kernelcup.formats.catalog import default_collections, find_named, find_task, visible_tasks
 from kernelcup.formats.gpumode.folders import TASK_FILE
 from kernelcup.formats.task_versions import version_of
 from kernelcup.formats.yaml_files import YamlFile, lenient
 from kernelcup.model.errors import InputError, suggestion
+from kernelcup.model.submission import moment
 from kernelcup.model.task import Params, Task
+from kernelcup.results.contests import Schedule
 
 Keys = tuple[str | int, ...]
 
@@ -38,6 +40,7 @@ class ContestFile(Struct):
     freeze: str | None = None
     deadline: str | None = None
     limits: Quotas | None = None
+    public_sources: bool = True
 
 
 def every_task(collections: Sequence[Path]) -> Contest:
@@ -77,6 +80,7 @@ def read_contest(path: Path, collections: Sequence[Path] = ()) -> Contest:
         final_tasks=final_tasks,
         schedule=_schedule(spec, document),
         quotas=spec.limits or Quotas(),
+        public_sources=spec.public_sources,
         file=path,
     )
 

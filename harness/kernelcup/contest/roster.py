@@ -1,8 +1,10 @@
 """Who takes part. A name belongs to one team, be it the team's own or a member's."""
 
 import hashlib
+import re
 import secrets
 import unicodedata
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -10,21 +12,14 @@ from msgspec import Struct
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.submission import NAME_CHARACTERS, name_key, now
+from kernelcup.results.contests import Team, teams_by_name
 from kernelcup.results.store import Store
 
 # With this many random bits a plain hash is enough: nobody can try them all.
 TOKEN_BYTES = 24
-
-
-class Team(NamedTuple):
-    key: str
-    name: str
-    is_organiser: bool
-    banned_for: str | None
-
-    @property
-    def competes(self) -> bool:
-        return not self.is_organiser and self.banned_for is None
+SESSION_LENGTH = timedelta(days=30)
+# Persian, Sinhala, Mongolian and emoji are spelled with these invisible joiners and tags.
+_JOINERS = re.compile("[\u200c\u200d\u180e\U000e0020-\U000e007f]")
 
 
 class Member(NamedTuple):
@@ -40,7 +35,7 @@ class Invitation(Struct, frozen=True):
 
 class Roster:
     def __init__(self, store: Store) -> None:
-        self._database = store.database
+        self._store, self._database = store, store.database
 
     def invite(self, names: list[str], team: str | None, as_organisers: bool = False) -> list[Invitation]:
         """Invites all of them or none. Someone who is known already gets a further token."""
@@ -48,28 +43,30 @@ class Roster:
             return [self._invite(_checked(name), team, as_organisers) for name in names]
 
     def member(self, token: str) -> Member:
-        rows = self._database.query(
-            """SELECT revoked, members.name, teams.* FROM tokens JOIN members ON member = members.key
-               JOIN teams ON team = teams.key WHERE digest = :digest""",
-            digest=_digest(token),
-        )
-        if not rows:
-            raise Refusal(Reason.TOKEN, "This server does not know that token. Ask the organiser for one.")
-        revoked, name, *team = rows[0]
-        if revoked:
-            raise Refusal(Reason.TOKEN, "That token was revoked. Ask the organiser for a new one.")
-        return Member(name, Team(*team))
+        return self._holder(_digest(token))
+
+    def sign_in(self, token: str) -> str:
+        """Starts a browser's session and gives its key. It ends at sign-out, with its token or in time."""
+        self.member(token)
+        key, ends = secrets.token_urlsafe(TOKEN_BYTES), datetime.now(UTC) + SESSION_LENGTH
+        with self._database.transaction():
+            self._database.query("DELETE FROM sessions WHERE ends < :now", now=now())
+            self._database.put("sessions", digest=_digest(key), token=_digest(token), ends=ends.isoformat())
+        return key
+
+    def signed_in(self, key: str) -> Member:
+        query = "SELECT token FROM sessions WHERE digest = :digest AND ends > :now"
+        for (token_digest,) in self._database.query(query, digest=_digest(key), now=now()):
+            return self._holder(token_digest)
+        raise Refusal(Reason.TOKEN, "Your session has ended. Sign in again.")
+
+    def sign_out(self, key: str) -> None:
+        with self._database.transaction():
+            self._database.query("DELETE FROM sessions WHERE digest = :digest", digest=_digest(key))
 
     def members(self) -> list[Member]:
         query = "SELECT members.name, teams.* FROM members JOIN teams ON team = teams.key ORDER BY teams.key"
         return [Member(name, Team(*team)) for name, *team in self._database.query(query)]
-
-    def teams(self) -> dict[str, Team]:
-        """Gives each team under the key of its own name and of each member's."""
-        teams = {row[0]: Team(*row) for row in self._database.query("SELECT * FROM teams")}
-        return teams | {
-            key: teams[team] for key, team in self._database.query("SELECT key, team FROM members")
-        }
 
     def revoke(self, name: str) -> int:
         """Ends every token of a member or of a team, and counts those that still worked."""
@@ -87,7 +84,7 @@ class Roster:
         """Without a reason, lifts the ban. An author who was never invited can be banned too."""
         with self._database.transaction():
             key = name_key(name)
-            if key not in self.teams() and self._database.query(
+            if key not in teams_by_name(self._store) and self._database.query(
                 "SELECT 1 FROM runs WHERE author_key = :key LIMIT 1", key=key
             ):
                 self._database.put("teams", key=key, name=name, is_organiser=False)
@@ -99,14 +96,27 @@ class Roster:
             )
         return team
 
+    def _holder(self, token_digest: str) -> Member:
+        rows = self._database.query(
+            """SELECT revoked, members.name, teams.* FROM tokens JOIN members ON member = members.key
+               JOIN teams ON team = teams.key WHERE digest = :digest""",
+            digest=token_digest,
+        )
+        if not rows:
+            raise Refusal(Reason.TOKEN, "This server does not know that token. Ask the organiser for one.")
+        revoked, name, *team = rows[0]
+        if revoked:
+            raise Refusal(Reason.TOKEN, "That token was revoked. Ask the organiser for a new one.")
+        return Member(name, Team(*team))
+
     def _team_of(self, name: str) -> Team:
-        teams = self.teams()
+        teams = teams_by_name(self._store)
         if name_key(name) not in teams:
             raise InputError(f"Nobody is called '{name}'.{suggestion(name, teams)}")
         return teams[name_key(name)]
 
     def _invite(self, name: str, team_name: str | None, as_organiser: bool) -> Invitation:
-        teams, key = self.teams(), name_key(name)
+        teams, key = teams_by_name(self._store), name_key(name)
         wanted = name if team_name is None else _checked(team_name)
         team = teams.get(name_key(wanted)) or Team(name_key(wanted), wanted, as_organiser, None)
         if team_name is not None and team.key != name_key(wanted):
@@ -125,7 +135,10 @@ class Roster:
 
 def _checked(name: str) -> str:
     name = unicodedata.normalize("NFC", " ".join(name.split()))
-    if not 0 < len(name) <= NAME_CHARACTERS or not name.isprintable():
+    visible = _JOINERS.sub("", name).strip()
+    # A character that is unassigned here may be an emoji that is newer than this Python.
+    is_printable = all(letter.isprintable() or unicodedata.category(letter) == "Cn" for letter in visible)
+    if not visible or len(name) > NAME_CHARACTERS or not is_printable:
         raise InputError(f"'{name[:80]}' cannot be a name. Use 1 to {NAME_CHARACTERS} printable characters.")
     return name
 

@@ -1,7 +1,7 @@
 """What an organiser has set: the tasks, the times and the limits."""
 
-from datetime import UTC, datetime
-from enum import IntEnum, StrEnum
+from datetime import datetime
+from enum import IntEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.task import Task
+from kernelcup.results.contests import Rules, Schedule
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -29,44 +30,12 @@ class Refusal(InputError):
         self.reason = reason
 
 
-class Phase(StrEnum):
-    UPCOMING = "upcoming"
-    RUNNING = "running"
-    FROZEN = "frozen"
-    ENDED = "ended"
-    FINAL = "final"
-    """The final has been published."""
-
-    @property
-    def is_over(self) -> bool:
-        return self in (Phase.ENDED, Phase.FINAL)
-
-
 class Quotas(Struct, frozen=True):
     """These limits apply to each team, over all tasks."""
 
     ranked_per_hour: Count | None = None
     other_per_hour: Count | None = None
     queued: Count | None = None
-
-
-class Schedule(Struct, frozen=True):
-    start: datetime | None = None
-    freeze: datetime | None = None
-    deadline: datetime | None = None
-
-    def phase(self, at: datetime) -> Phase:
-        if self.start and at < self.start:
-            return Phase.UPCOMING
-        if self.deadline and at > self.deadline:
-            return Phase.ENDED
-        return Phase.FROZEN if self.freeze and at >= self.freeze else Phase.RUNNING
-
-    def counts(self, received: str) -> bool:
-        return self.phase(moment(received)) in (Phase.RUNNING, Phase.FROZEN)
-
-    def is_before_freeze(self, received: str) -> bool:
-        return self.freeze is None or moment(received) < self.freeze
 
 
 class Contest(Struct, frozen=True, kw_only=True):
@@ -77,21 +46,38 @@ class Contest(Struct, frozen=True, kw_only=True):
     """The same tasks with their hidden cases."""
     schedule: Schedule = Schedule()
     quotas: Quotas = Quotas()
+    public_sources: bool = True
     file: Path | None = None
     """Without a file there is no competition, only a machine that is shared."""
 
-    def task(self, name: str) -> Task:
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            name=self.name,
+            schedule=self.schedule,
+            versions={name: task.version for name, task in self.tasks.items()},
+            final_versions={name: task.version for name, task in self.final_tasks.items()},
+            public_sources=self.public_sources,
+        )
+
+    @property
+    def given_digests(self) -> set[str]:
+        """Identifies the starters and baselines, which every team was given."""
+        return {
+            entry.digest for task in self.tasks.values() for entry in (task.baseline, task.starter) if entry
+        }
+
+    def find(self, name: str) -> Task | None:
         for task in self.tasks.values():
             if name.strip().casefold() in map(str.casefold, (task.name, *task.aliases)):
                 return self.tasks.get(name, task)
+        return None
+
+    def task(self, name: str) -> Task:
+        if task := self.find(name):
+            return task
         hint = suggestion(name[:100], self.tasks)
         raise Refusal(Reason.NOT_FOUND, f"{self.name} has no task '{name[:100]}'.{hint}")
-
-
-def moment(text: str) -> datetime:
-    """Reads a time, which is in UTC where no zone is given."""
-    parsed = datetime.fromisoformat(text)
-    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
 def in_words(time: datetime | None) -> str:

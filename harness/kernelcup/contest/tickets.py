@@ -1,16 +1,16 @@
 """The queue, as a table: a ticket for each submission that was acknowledged, and its run once it has one."""
 
 import math
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
-import msgspec
-
 from kernelcup.contest.roster import Member
-from kernelcup.contest.rules import Quotas, Reason, Refusal, moment
+from kernelcup.contest.rules import Quotas, Reason, Refusal
 from kernelcup.model.options import Choices
 from kernelcup.model.run import Mode, Run
-from kernelcup.model.submission import Submission
+from kernelcup.model.submission import Submission, moment, name_key
+from kernelcup.results.contests import Team
+from kernelcup.results.database import as_text
 from kernelcup.results.store import Store
 
 HOUR = timedelta(hours=1)
@@ -30,10 +30,12 @@ class Ticket(NamedTuple):
     choices: str
     run: str | None
     team_name: str
-    verdict: str | None
-    score_us: float | None
-    device: str | None
-    withdrawn: bool
+
+
+class ReachedLimit(NamedTuple):
+    message: str
+    until: datetime | None = None
+    """When the next submission is allowed, if only time stands in its way."""
 
 
 class Tickets:
@@ -43,9 +45,15 @@ class Tickets:
     def issue(
         self, member: Member, submission: Submission, task: str, choices: Choices, quotas: Quotas
     ) -> Ticket:
-        """The ticket is on the disk when this returns."""
+        """The ticket is on the disk when this returns. A submission that has one already gets no second."""
         with self._database.transaction():
-            self._enforce(quotas, member, submission.received, choices.mode is Mode.LEADERBOARD)
+            for ticket in self._select("submission = :id", id=submission.id):
+                return ticket
+            received = moment(submission.received)
+            if limit := self.reached_limit(quotas, member.team, received, choices.mode is Mode.LEADERBOARD):
+                minutes = limit.until and math.ceil((limit.until - received).total_seconds() / 60)
+                wait = f" The next is allowed in {minutes} min." if minutes else ""
+                raise Refusal(Reason.LIMIT, limit.message + wait)
             self._store.receive(submission, task)
             self._database.put(
                 "tickets",
@@ -56,9 +64,9 @@ class Tickets:
                 task=task,
                 name=submission.entry.name,
                 mode=choices.mode,
-                choices=msgspec.json.encode(choices).decode(),
+                choices=as_text(choices),
             )
-            return self._select("tickets.submission = :id", id=submission.id)[0]
+            return self._select("submission = :id", id=submission.id)[0]
 
     def settle(self, ticket: Ticket, run: Run) -> None:
         """The run is stored and the ticket leaves the queue in one step, so a crash cannot rank it twice."""
@@ -77,38 +85,43 @@ class Tickets:
         """Lists the queue, oldest first. A banned team's tickets are left out until the ban is lifted."""
         return self._select("run IS NULL AND banned_for IS NULL ORDER BY number")
 
-    def latest(self, team: str | None, task: str | None, limit: int) -> list[Ticket]:
-        where = f"{'team = :team' if team else 'TRUE'} AND (:task IS NULL OR tickets.task = :task)"
-        return self._select(f"{where} ORDER BY number DESC LIMIT :limit", team=team, task=task, limit=limit)
+    def latest(
+        self, team: str | None, task: str | None, limit: int, before: int | None = None, words: str = ""
+    ) -> list[Ticket]:
+        """Lists tickets, newest first. Each of the words must be in their task, entry, team or sender."""
+        where = f"""{"team = :team" if team else "TRUE"} AND (:task IS NULL OR task = :task)
+            AND number < :before AND NOT EXISTS (SELECT 1 FROM json_each(:words) WHERE NOT
+                instr(name_key(task || ' ' || tickets.name || ' ' || teams.name || ' ' || member), value))"""
+        values = {
+            "team": team,
+            "task": task,
+            "before": before or LARGEST_NUMBER,
+            "words": as_text(name_key(words).split()),
+        }
+        return self._select(f"{where} ORDER BY number DESC LIMIT :limit", **values, limit=limit)
 
-    def _enforce(self, quotas: Quotas, member: Member, received: str, is_ranked: bool) -> None:
-        """Withdrawn submissions count, or withdrawing would buy more."""
-        team = member.team
+    def reached_limit(self, quotas: Quotas, team: Team, at: datetime, is_ranked: bool) -> ReachedLimit | None:
+        """Withdrawn submissions count, or withdrawing would buy more. No limit applies to an organiser."""
+        if team.is_organiser:
+            return None
         query = "SELECT count(*) FROM tickets INDEXED BY unjudged WHERE run IS NULL AND team = :team"
         if quotas.queued is not None and self._database.query(query, team=team.key)[0][0] >= quotas.queued:
-            message = f"{team.name} is at its limit of {quotas.queued} queued submissions. Wait for one."
-            raise Refusal(Reason.LIMIT, message)
-        allowed = quotas.ranked_per_hour if is_ranked else quotas.other_per_hour
-        if allowed is None:
-            return
-        since = moment(received) - HOUR
+            return ReachedLimit(f"{team.name} is at its limit of {quotas.queued} queued. Wait for a verdict.")
+        if (allowed := quotas.ranked_per_hour if is_ranked else quotas.other_per_hour) is None:
+            return None
         recent = self._database.query(
             """SELECT received FROM tickets WHERE team = :team AND received > :since
                AND (mode = 'leaderboard') = :is_ranked ORDER BY received DESC""",
             team=team.key,
-            since=since.isoformat(timespec="microseconds"),
+            since=(at - HOUR).isoformat(timespec="microseconds"),
             is_ranked=is_ranked,
         )
-        if len(recent) >= allowed:
-            kind = "ranked" if is_ranked else "unranked"
-            message = f"{team.name} is at its limit of {allowed} {kind} submissions an hour."
-            if allowed:
-                minutes = math.ceil((moment(recent[allowed - 1][0]) - since).total_seconds() / 60)
-                message += f" The next is allowed in {minutes} min."
-            raise Refusal(Reason.LIMIT, message)
+        if len(recent) < allowed:
+            return None
+        kind = "ranked" if is_ranked else "unranked"
+        message = f"{team.name} is at its limit of {allowed} {kind} submissions an hour."
+        return ReachedLimit(message, moment(recent[allowed - 1][0]) + HOUR if allowed else None)
 
     def _select(self, where: str, **values: object) -> list[Ticket]:
-        query = f"""SELECT tickets.*, teams.name, verdict, score_us, device,
-                    EXISTS (SELECT 1 FROM withdrawn WHERE submission = tickets.submission)
-                    FROM tickets JOIN teams ON team = key LEFT JOIN runs ON run = id WHERE {where}"""
+        query = f"SELECT tickets.*, teams.name FROM tickets JOIN teams ON team = teams.key WHERE {where}"
         return [Ticket._make(row) for row in self._database.query(query, **values)]

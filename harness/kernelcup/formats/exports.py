@@ -3,26 +3,32 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kernelcup.formats.json_files import convert, read_records, refuse_surrogates
 from kernelcup.model.errors import InputError
-from kernelcup.model.run import RUN_FORMAT, Mode, Run, Verdict, Withdrawal
+from kernelcup.model.run import RUN_FORMAT, Mode, Run, Verdict
+from kernelcup.model.submission import moment
+
+Additions = TypeVar("Additions")
 
 # A sweep's `--json` is one value, however many runs it holds.
 NO_LIMIT = -1
 
 
-def read_runs(path: Path, migrate: Callable[[Any], Any]) -> Iterator[tuple[Run, Withdrawal | None]]:
+def read_runs(
+    path: Path, migrate: Callable[[Any], Any], additions: type[Additions]
+) -> Iterator[tuple[Run, Additions]]:
+    """Gives each run, and the keys that an export has added to it."""
     for record, origin in read_records(path, document_limit_bytes=NO_LIMIT):
         results = record.get("results") if isinstance(record, dict) else None
         for item in results if isinstance(results, list) else [record]:
-            yield _read_run(migrate(item) if isinstance(item, dict) else item, origin)
+            run = _read_run(migrate(item) if isinstance(item, dict) else item, origin)
+            yield run, convert(item, additions, origin)
 
 
-def _read_run(record: Any, origin: str) -> tuple[Run, Withdrawal | None]:
+def _read_run(record: Any, origin: str) -> Run:
     version = record.get("format") if isinstance(record, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{origin} is not a run: it has no `format`.")
@@ -32,8 +38,7 @@ def _read_run(record: Any, origin: str) -> tuple[Run, Withdrawal | None]:
     run = convert(record, Run, origin)
     if flaw := _flaw(run):
         raise InputError(f"{origin}: {flaw}.")
-    withdrawn = record.get("withdrawn")
-    return run, convert(withdrawn, Withdrawal, origin) if withdrawn else None
+    return run
 
 
 def _flaw(run: Run) -> str | None:
@@ -41,8 +46,8 @@ def _flaw(run: Run) -> str | None:
         return "the id is not 16 hexadecimal digits"
     for key in ("created", "received"):
         try:
-            datetime.fromisoformat(getattr(run, key))
-        except ValueError:
+            moment(getattr(run, key))
+        except (ValueError, OverflowError):
             return f"`{key}` is not a date"
     times_us = [run.score_us, *(case.time_us for case in run.benchmarks)]
     if not all(time_us is None or 0 < time_us < math.inf for time_us in times_us):

@@ -28,14 +28,21 @@ ArchivedFile = tuple[str, Callable[[], IO[bytes] | None]]
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
-def read_upload(file_name: str, content: bytes) -> Entry:
-    """Reads a source file, a FlashInfer solution, or a folder as a zip or a tar, which may be gzipped."""
+def read_upload(
+    file_name: str, content: bytes, on_left_out: Callable[[str], object] = lambda path: None
+) -> Entry:
+    """Reads a source file, a FlashInfer solution, or a folder as a zip or a tar, which may be gzipped.
+
+    `on_left_out` is told of each file in an archive that is neither a source nor hidden.
+    """
     name = valid_unicode(PurePosixPath(file_name.replace("\\", "/")).name)[-MAX_NAME_CHARACTERS:]
     name = name or "submission.py"
     if content.startswith((b"PK\3\4", b"PK\5\6")):
-        return _unpacked(name, _zip_members(content, name))
+        return _unpacked(name, _zip_members(content, name), on_left_out)
     if content.startswith(b"\x1f\x8b") or content[257:263] in (b"ustar\0", b"ustar "):
-        return _unpacked(name, _tar_members(content, name))
+        return _unpacked(name, _tar_members(content, name), on_left_out)
+    if name.lower().endswith(".ipynb"):
+        raise InputError(f"{name} is a notebook. Save the entry's code as a Python file, and send that.")
     text = decode(content, name)
     if name.lower().endswith(".json"):
         return entry_from_solution(convert(parse_json(text, name), Solution, name), name)
@@ -67,7 +74,7 @@ def _check_path(path: str, name: str) -> None:
         raise InputError(f"{name}: the path '{path}' leaves its folder.")
 
 
-def _unpacked(name: str, members: Iterator[ArchivedFile]) -> Entry:
+def _unpacked(name: str, members: Iterator[ArchivedFile], on_left_out: Callable[[str], object]) -> Entry:
     sources, left_bytes = [], MAX_SOURCE_BYTES
     try:
         for count, (path, opened) in enumerate(members, 1):
@@ -75,11 +82,11 @@ def _unpacked(name: str, members: Iterator[ArchivedFile]) -> Entry:
                 raise InputError(f"{name} is over the limit of {MAX_MEMBERS:,} files.")
             _check_path(path, name)
             place = PurePosixPath(path.replace("\\", "/"))
-            if (
-                path.endswith(SOURCE_SUFFIXES)
-                and not any(map(is_ignored, place.parts))
-                and (file := opened())
-            ):
+            if any(map(is_ignored, place.parts)):
+                continue
+            if not path.endswith(SOURCE_SUFFIXES):
+                on_left_out(valid_unicode(path))
+            elif file := opened():
                 content = file.read(left_bytes + 1)
                 if (left_bytes := left_bytes - len(content)) < 0:
                     raise InputError(f"{name} unpacks to over the limit of {MAX_SOURCE_BYTES >> 20} MiB.")

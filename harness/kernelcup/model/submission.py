@@ -21,6 +21,12 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
+def moment(text: str) -> datetime:
+    """Reads a time, which is in UTC where no zone is given."""
+    parsed = datetime.fromisoformat(text)
+    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
 class Submission(Struct, frozen=True, kw_only=True):
     entry: Entry
     id: str = field(default_factory=new_id)

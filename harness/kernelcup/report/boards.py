@@ -22,7 +22,8 @@ def board_warning(board: Board) -> str | None:
 
 def board_title(board: Board) -> str:
     version = board.task_version[: text.SHORT_ID]
-    return f"{board.task} on {board.device} (version {version}, timed by {board.timing_method})"
+    task = f"The final of {board.task}" if board.final else board.task
+    return f"{task} on {board.device} (version {version}, timed by {board.timing_method})"
 
 
 def board_grid(rows: Sequence[Row]) -> Grid:
@@ -56,21 +57,33 @@ def show_boards(terminal: Terminal, boards: Sequence[Board], top: int) -> None:
             terminal.line(f"and {len(board.rows) - top:,} more (see --top)", "dim")
 
 
-def boards_as_markdown(boards: Sequence[Board]) -> str:
-    blocks = []
+def boards_as_markdown(boards: Sequence[Board], notices: Sequence[str]) -> str:
+    blocks = [text.markdown(notice) for notice in notices]
     for board in boards:
         warning = [text.markdown(words)] if (words := board_warning(board)) else []
         blocks += [f"### {text.markdown(board_title(board))}", *warning, board_grid(board.rows).markdown()]
     return "\n".join(f"{block}\n" for block in blocks)
 
 
-def boards_as_csv(boards: Sequence[Board]) -> str:
+def boards_as_csv(boards: Sequence[Board], notices: Sequence[str]) -> str:
     stream = io.StringIO()
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(["task", "task_version", "device", "timing_method", *Row.__struct_fields__, "forgeable"])
+    writer.writerow(
+        [
+            "task",
+            "task_version",
+            "device",
+            "timing_method",
+            *Row.__struct_fields__,
+            "forgeable",
+            "final",
+            "notices",
+        ]
+    )
     for board in boards:
+        caveats = " ".join(filter(None, [*notices, board_warning(board)]))
         for row in board.rows:
-            values = [*board.key, *astuple(row), board.forgeable]
+            values = [*board.key, *astuple(row), board.forgeable, board.final, caveats]
             writer.writerow(
                 [text.spreadsheet(value) if isinstance(value, str) else value for value in values]
             )
@@ -87,7 +100,7 @@ def history_grid(runs: Sequence[dict[str, Any]]) -> Grid:
             text.name(run["name"]),
             run["verdict"],
             text.duration(run["score_us"]),
-            "withdrawn" if run["withdrawn"] else "ranked" if run["ranked"] else "",
+            run.get("excluded") or ("ranked" if run["ranked"] else ""),
         ]
         for run in runs
     ]

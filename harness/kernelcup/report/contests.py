@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from kernelcup.contest.rules import Phase
-from kernelcup.contest.scoreboard import Copies
-from kernelcup.contest.standings import Standings
 from kernelcup.model.run import Run
 from kernelcup.report import text
 from kernelcup.report.boards import FORGEABLE
 from kernelcup.report.terminal import Grid, Terminal, verdict_style
+from kernelcup.results.contests import Phase
+from kernelcup.results.scoreboard import Copies
+from kernelcup.results.standings import Standings
+from kernelcup.results.store import Summary
 
 PHASE_NOTES = {
     Phase.UPCOMING: "The contest has not started.",
@@ -18,9 +19,16 @@ PHASE_NOTES = {
 }
 
 
-def show_phase(terminal: Terminal, phase: Phase) -> None:
-    if phase in PHASE_NOTES:
-        terminal.line(PHASE_NOTES[phase], "cyan")
+def phase_note(phase: Phase, live: bool) -> list[str]:
+    """A live view has a notice of its own where it differs from the public one."""
+    return [PHASE_NOTES[phase]] if phase in PHASE_NOTES and not live else []
+
+
+def show_notices(terminal: Terminal, phase: Phase, notices: Sequence[str], live: bool = False) -> None:
+    for note in phase_note(phase, live and bool(notices)):
+        terminal.line(note, "cyan")
+    for notice in notices:
+        terminal.line(notice, "bold yellow")
 
 
 def show_standings(terminal: Terminal, standings: Standings, before: Standings | None = None) -> None:
@@ -33,7 +41,7 @@ def show_standings(terminal: Terminal, standings: Standings, before: Standings |
     earlier = {row.team: row.rank for row in before.rows} if before else {}
     rows = [
         [
-            str(row.rank),
+            str(row.rank or "-"),
             *([_move(earlier.get(row.team), row.rank)] if before else []),
             text.name(row.team),
             text.points(row.points),
@@ -45,11 +53,11 @@ def show_standings(terminal: Terminal, standings: Standings, before: Standings |
     terminal.table(Grid([*headers, *(f">{task}" for task in standings.tasks)], rows))
 
 
-def show_failures(terminal: Terminal, runs: Sequence[Run], stored_ids: Mapping[str, str]) -> None:
-    """`stored_ids` gives, for each submission, the id of the run that `withdraw` takes."""
+def show_failures(terminal: Terminal, runs: Sequence[Run], finalists: Mapping[str, Summary]) -> None:
+    """Names each entry by its run on the public cases, whose id `withdraw` takes even before publication."""
     for run in runs:
         if not run.ranked:
-            entry = f"{run.name} ({stored_ids[run.submission][: text.SHORT_ID]})"
+            entry = f"{run.name} ({finalists[run.submission].id[: text.SHORT_ID]})"
             terminal.line(f"{entry} by {run.author} on {run.task}: {run.verdict}", verdict_style(run.verdict))
             terminal.block(run.message or "\n".join(run.notes))
 
@@ -62,7 +70,7 @@ def show_copies(terminal: Terminal, found: Sequence[Copies]) -> None:
         terminal.line(f"Identical sources for {copies.task}: {senders}", "yellow")
 
 
-def _move(old_rank: int | None, new_rank: int) -> str:
-    if old_rank is None or old_rank == new_rank:
+def _move(old_rank: int | None, new_rank: int | None) -> str:
+    if old_rank is None or new_rank is None or old_rank == new_rank:
         return ""
     return f"{'up' if new_rank < old_rank else 'down'} from {old_rank}"

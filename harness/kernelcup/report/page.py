@@ -1,17 +1,21 @@
-"""The boards as one page, which needs no script, no network and no other file."""
+"""The boards, or a contest's archive, as one page, which needs no script, no network and no other file."""
 
 import math
 from dataclasses import dataclass, field
 
+from kernelcup.report.contests import phase_note
 from kernelcup.report.html import charts, macro, templates
-from kernelcup.results.ranking import Board, Row, boards_in, records
-from kernelcup.results.store import Store
+from kernelcup.results.ranking import Board, Row
+from kernelcup.results.scoreboard import Scoreboard
 
 # Unless told otherwise, these keep a page under 5 MB however large its store is.
 MOST_BOARDS = 500
 MOST_ROWS = 2500
 BOARD_ROWS = 100
 CHARTS_AND_SOURCES_BYTES = 2_000_000
+STANDINGS_ROWS = 1000
+# Colours make a source several times as long, so only the first sources get them.
+COLOURED_CHARACTERS = 150_000
 
 ABRIDGED = "To keep this page small, some of it was left out. `report --top N` shows N entries of each board."
 
@@ -24,9 +28,13 @@ class Section:
     sources: list[str] = field(default_factory=list)
 
 
-def render_page(store: Store, task: str | None, top: int | None, with_sources: bool) -> tuple[str, bool]:
+def render_page(
+    scoreboard: Scoreboard, live: bool, top: int | None, with_sources: bool, with_standings: bool
+) -> tuple[str, bool]:
     """Gives the page, and whether anything was left out to keep it small."""
-    environment, boards = templates(), boards_in(store, task)
+    environment, rules, results = templates(), scoreboard.rules, scoreboard.results(live)
+    boards, notices = results.boards, scoreboard.notices(live)
+    are_sources_public = rules is None or (rules.public_sources and scoreboard.phase().is_over)
     shown = boards if top else boards[:MOST_BOARDS]
     depth = top or min(BOARD_ROWS, MOST_ROWS // max(len(shown), 1))
     sections = [Section(board, board.rows[:depth]) for board in shown]
@@ -41,14 +49,28 @@ def render_page(store: Store, task: str | None, top: int | None, with_sources: b
         room_bytes -= nbytes
         return True
 
-    held = records(store, store.ranked(task))
     for section in sections:
-        if fits(drawn := charts(environment, store, section.board, held[section.board.key])):
+        if fits(drawn := charts(environment, scoreboard, results, section.board)):
             section.charts = drawn
     # Every board's leader comes before any runner-up.
     entries = [(place, section, row) for section in sections for place, row in enumerate(section.rows)]
-    for _, section, row in sorted(entries, key=lambda entry: entry[0]) if with_sources else []:
-        if fits(source := macro(environment, "boards.html", "source", store.load(row.id))):
-            section.sources.append(source)
-    template = environment.get_template("report.html")
-    return template.render(sections=sections, is_abridged=is_abridged, ABRIDGED=ABRIDGED), is_abridged
+    colour_left = COLOURED_CHARACTERS
+    for _, section, row in sorted(entries, key=lambda entry: entry[0]):
+        if with_sources and (live or are_sources_public):
+            run = scoreboard.store.load(row.id)
+            colour_left -= sum(map(len, run.entry.files.values()))
+            if fits(source := macro(environment, "boards.html", "source", run, row.author, colour_left >= 0)):
+                section.sources.append(source)
+    standings = results.standings if rules and with_standings else None
+    teams = standings.rows[: max(top or 0, STANDINGS_ROWS)] if standings else []
+    html = environment.get_template("report.html").render(
+        rules=rules,
+        phase=results.phase,
+        phase_notes=phase_note(results.phase, live and bool(notices)),
+        notices=notices,
+        standings=standings,
+        teams=teams,
+        sections=sections,
+        abridged=ABRIDGED if is_abridged else None,
+    )
+    return html, is_abridged

@@ -1,6 +1,6 @@
 """One run, in the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kernelcup.model.profile import Kernel, Profile
 from kernelcup.model.run import CaseResult, Run, Verdict, Withdrawal
@@ -8,7 +8,9 @@ from kernelcup.model.submission import name_key
 from kernelcup.model.task import Params, describe_params
 from kernelcup.report import text
 from kernelcup.report.terminal import Grid, Terminal, verdict_style
-from kernelcup.results.ranking import Board
+from kernelcup.results.contests import Phase
+from kernelcup.results.counting import Exclusion
+from kernelcup.results.ranking import Board, board_for
 
 SHOWN_OUTPUT_LINES = 20
 KERNEL_NAME_CHARACTERS = 60
@@ -21,12 +23,8 @@ def show_run(terminal: Terminal, run: Run) -> None:
     if timed := [case for case in run.benchmarks if case.time_us]:
         terminal.line()
         terminal.table(case_grid(timed))
-        if any(case.stopped == "budget" for case in timed):
-            terminal.line(
-                "* Sampling stopped at its budget, before the time was as precise as wanted.", "dim"
-            )
-        if any(case.bounded for case in timed):
-            terminal.line("† Timed by the judge's clock: see the note.", "dim")
+        for footnote in case_footnotes(timed):
+            terminal.line(footnote, "dim")
     elif checked := [case for case in run.benchmarks if case.verdict is Verdict.ACCEPTED]:
         terminal.line(f"Passed {text.counted(len(checked), 'benchmark')}, untimed{_tolerance_used(checked)}.")
     if run.profile:
@@ -40,10 +38,14 @@ def show_run(terminal: Terminal, run: Run) -> None:
     show_verdict(terminal, run)
 
 
-def show_record(terminal: Terminal, run: Run, withdrawal: Withdrawal | None) -> None:
+def show_record(
+    terminal: Terminal, run: Run, withdrawal: Withdrawal | None, excluded: Exclusion | None
+) -> None:
     show_run(terminal, run)
     if withdrawal:
         terminal.line(f"Withdrawn on {text.date(withdrawal.created)}: {withdrawal.reason}", "bold red")
+    elif excluded:
+        terminal.line(f"It does not count, because {excluded.reason}.", "bold yellow")
     terminal.line()
     terminal.line(f"Run {run.id} by {run.author}, {text.date(run.created)} UTC, seed {run.seed}", "dim")
     versions = {"task version": run.task_version, **run.environment.versions}
@@ -63,20 +65,32 @@ def show_verdict(terminal: Terminal, run: Run) -> None:
         terminal.block(rest, "yellow")
 
 
-def show_standing(terminal: Terminal, run: Run, board: Board | None) -> None:
-    saved = f"Saved as {run.id[: text.SHORT_ID]}."
-    author = name_key(run.author)
-    own = next((row for row in board.rows if name_key(row.author) == author), None) if board else None
-    if not run.ranked or board is None or own is None:
-        terminal.line(
-            f"{saved} Not ranked{': the seed, cases or variables were set' if run.altered else ''}."
-        )
-        return
-    place = f"rank {own.rank} of {len(board.rows)}"
-    if own.gap:
-        place += f", {own.gap:.1%} behind the leader{' but within the noise' if own.rank == 1 else ''}"
-    best = "" if own.id == run.id else f" with an earlier run of {text.duration(own.score_us)}"
-    terminal.line(f"{saved} {text.name(run.author)} holds {place}{best}.")
+def placing(run: Run, team: str, boards: Sequence[Board], phase: Phase, excluded: Exclusion | None) -> str:
+    """Says where a run has put its team on these boards, or why it is on none."""
+    if not run.ranked:
+        return f"Not ranked{': the seed, cases or variables were set' if run.altered else ''}."
+    if excluded:
+        return f"It is on no board, because {excluded.reason}."
+    board, key = board_for(run, boards), name_key(team)
+    own = next((row for row in board.rows if name_key(row.author) == key), None) if board else None
+    words = []
+    if board and own:
+        place = f"rank {own.rank} of {len(board.rows)}"
+        if own.gap:
+            place += f", {own.gap:.1%} behind the leader{' but within the noise' if own.rank == 1 else ''}"
+        best = "" if own.id == run.id else f", with another run of {text.duration(own.score_us)}"
+        words.append(f"{text.name(team)} holds {place}{best}.")
+    if phase is Phase.FROZEN:
+        words.append("The boards are frozen: what was sent since counts, and shows at the deadline.")
+    return " ".join(words) or "It is on no public board."
+
+
+def case_footnotes(cases: Sequence[CaseResult]) -> Iterator[str]:
+    """Explains the marks that `case_grid` makes."""
+    if any(case.stopped == "budget" for case in cases):
+        yield "* Sampling stopped at its budget, before the time was as precise as wanted."
+    if any(case.bounded for case in cases):
+        yield "† Timed by the judge's clock: see the note."
 
 
 def case_columns(cases: Sequence[Params]) -> tuple[list[str], list[list[str]]]:

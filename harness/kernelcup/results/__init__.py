@@ -1,1 +1,1 @@
-"""Runs: how they are scored, stored, ranked and compared."""
+"""Runs: how they are scored and stored, which of them count, and how they rank."""

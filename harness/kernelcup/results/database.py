@@ -1,6 +1,8 @@
 """Opens and migrates the SQLite file behind a store, and names it in errors. Any thread may use it."""
 
 import contextlib
+import logging
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ from typing import Any
 import msgspec
 
 from kernelcup.model.errors import InputError
-from kernelcup.model.submission import name_key
+from kernelcup.model.submission import moment, name_key, new_id
 from kernelcup.results import schema
 from kernelcup.results.early_runs import migrate_run
 
@@ -19,10 +21,40 @@ BUSY_S = 120.0
 # Checking every page of a larger store would slow every command.
 CHECKED_BYTES = 32 << 20
 
+LOG_MISSING = (
+    "Warning: a server was using {path}, and its log, {path}-wal, is not beside it. If this is a copy, it "
+    "lacks what came last. `kernelcup backup` makes a whole copy of the original."
+)
+
 
 def files_of(path: Path) -> list[Path]:
     """Lists the database and the files in which SQLite may keep parts of it."""
     return [Path(f"{path.resolve()}{suffix}") for suffix in ("", "-journal", "-wal", "-shm")]
+
+
+def private_files(path: Path) -> list[Path]:
+    """Lists what no entry may read: the store, and the files of its contests, which hold hidden cases."""
+    contests = []
+    # A store of an earlier format knows no such file, and whoever opens a damaged one will say so.
+    if path.is_file():
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(_connect(path.absolute())) as connection:
+            contests = connection.execute("SELECT DISTINCT file FROM contests WHERE file NOTNULL").fetchall()
+    return [*files_of(path), *(Path(os.fsdecode(file)) for (file,) in contests)]
+
+
+def back_up(path: Path, copy: Path) -> None:
+    """Copies the store as it is at one moment, in its own format, whoever is writing to it meanwhile."""
+    draft = copy.with_name(f".kernelcup-{new_id()}").absolute()
+    try:
+        with contextlib.closing(_connect(path.absolute())) as connection:
+            connection.execute("VACUUM INTO ?", [os.fsencode(draft)])
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(copy)
+    except (sqlite3.Error, OSError) as error:
+        raise InputError(f"{path} cannot be copied to {copy}: {error}.") from None
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 class StoreUnusable(InputError):
@@ -40,13 +72,20 @@ class Database:
         self._lock = threading.RLock()
         self._writer: int | None = None
         self._idle_readers: list[sqlite3.Connection] | None = None
+        self._has_failed = False
+        has_log = Path(f"{path.resolve()}-wal").exists()
+        # A copy that lacks its log stays marked as such until someone writes to it.
+        self._folds_log = False
         with self.naming_errors():
             if writing:
                 path.parent.mkdir(parents=True, exist_ok=True)
             nbytes = path.stat().st_size if path.exists() else 0
             self._connection = _connect(path.absolute() if nbytes or writing else ":memory:")
             try:
+                if not has_log and self.query("PRAGMA journal_mode") == [("wal",)]:
+                    logging.getLogger(__name__).warning(LOG_MISSING.format(path=path))
                 self._prepare(writing, check=0 < nbytes <= CHECKED_BYTES)
+                self._folds_log = writing or has_log
             except BaseException:
                 self.close()
                 raise
@@ -54,10 +93,10 @@ class Database:
     def close(self) -> None:
         with self._lock:
             readers, self._idle_readers = self._idle_readers, None
-            if readers is not None:
-                for reader in readers:
-                    reader.close()
-                # This folds the log back into the one file, unless another program has the store open.
+            for reader in readers or ():
+                reader.close()
+            if self._folds_log:
+                # This folds a server's log back into the one file, unless another program has the store open.
                 with contextlib.suppress(sqlite3.Error):
                     self._connection.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE")
             self._connection.close()
@@ -83,13 +122,23 @@ class Database:
             if self._connection.in_transaction:
                 yield
                 return
-            with self.naming_errors(), self._connection:
-                self._connection.execute("BEGIN IMMEDIATE")
-                self._writer = threading.get_ident()
-                try:
+            try:
+                with self.naming_errors(), self._connection:
+                    self._connection.execute("BEGIN IMMEDIATE")
+                    self._writer = threading.get_ident()
                     yield
-                finally:
-                    self._writer = None
+            except StoreUnusable:
+                self._has_failed = True
+                raise
+            finally:
+                self._writer = None
+
+    def check_writable(self) -> None:
+        """Raises if a write has failed, and one still does."""
+        if self._has_failed:
+            with self.transaction():
+                self.query("UPDATE edits SET count = count + 1")
+            self._has_failed = False
 
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -153,6 +202,7 @@ class Database:
 def _connect(location: Path | str) -> sqlite3.Connection:
     connection = sqlite3.connect(location, timeout=BUSY_S, isolation_level=None, check_same_thread=False)
     connection.create_function("name_key", 1, name_key, deterministic=True)
+    connection.create_function("seconds", 1, lambda time: moment(time).timestamp())
     connection.create_function(
         "migrate_run", 1, lambda document: as_text(migrate_run(msgspec.json.decode(document)))
     )

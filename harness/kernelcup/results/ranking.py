@@ -2,13 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from kernelcup.model.run import Run
 from kernelcup.model.statistics import lasting_error_us
-from kernelcup.results.store import Store, Summary
+from kernelcup.results.store import BoardKey, Store, Summary
+
+Item = TypeVar("Item")
 
 # Earlier releases had these timers, which ran in the entry's own process.
 FORGEABLE_METHODS = ("cupti", "events")
@@ -39,19 +42,16 @@ class Board(Struct, frozen=True, kw_only=True):
     """Whether an entry could forge the timer that its scores come from."""
     not_replayed: str | None = None
     """Why this GPU's runs were timed by the judge's clock."""
+    final: bool = False
 
     @property
-    def key(self) -> tuple[str, str, str, str]:
+    def key(self) -> BoardKey:
         return self.task, self.task_version, self.device, self.timing_method
 
 
-def boards_in(store: Store, task: str | None = None, every_run: bool = False) -> list[Board]:
-    return rank(store, store.ranked(task) if every_run else store.personal_bests(task))
-
-
-def rank(store: Store, runs: Iterable[Summary]) -> list[Board]:
+def rank(store: Store, runs: Iterable[Summary], final: bool = False) -> list[Board]:
     """Orders the boards by task, and a task's most recently changed board first."""
-    runs_by_board: defaultdict[tuple[str, str, str, str], list[Summary]] = defaultdict(list)
+    runs_by_board: defaultdict[BoardKey, list[Summary]] = defaultdict(list)
     for run in runs:
         runs_by_board[run.board].append(run)
     boards = [
@@ -60,44 +60,46 @@ def rank(store: Store, runs: Iterable[Summary]) -> list[Board]:
             task_version=version,
             device=device,
             timing_method=method,
-            rows=(rows := _rows(own, method)),
+            rows=(rows := ranked_rows(quickest_first(own), method)),
             forgeable=method in FORGEABLE_METHODS,
             not_replayed=store.clock_cause(rows[0].id) if method == "clock" else None,
+            final=final,
         )
         for (name, version, device, method), own in runs_by_board.items()
     ]
-    boards.sort(key=lambda board: max(run.created for run in runs_by_board[board.key]), reverse=True)
+    boards.sort(
+        key=lambda board: (max(run.created for run in runs_by_board[board.key]), board.key), reverse=True
+    )
     return sorted(boards, key=lambda board: board.task)
 
 
 def board_for(run: Run, boards: Iterable[Board]) -> Board | None:
-    wanted = (run.task, run.task_version, run.environment.device, run.environment.timing_method)
-    return next((board for board in boards if board.key == wanted), None)
+    return next((board for board in boards if board.key == Summary.of(run).board), None)
 
 
-def improvements(runs: Iterable[Summary]) -> list[Summary]:
-    """Gives the runs that were the best so far on their board when they were received, quickest first."""
-    found, earliest = [], dict[object, str]()
-    for run in sorted(runs, key=lambda run: (run.score_us, run.received)):
-        if run.board not in earliest or run.received < earliest[run.board]:
-            found.append(run)
-            earliest[run.board] = run.received
-    return found
+def quickest_first(runs: Iterable[Summary]) -> list[Summary]:
+    return sorted(runs, key=lambda run: (run.score_us, run.received, run.id))
 
 
-def records(store: Store, runs: Iterable[Summary]) -> dict[tuple[str, str, str, str], list[Row]]:
-    """Gives for each board the rows that led it in turn, oldest first."""
-    return {board.key: board.rows[::-1] for board in rank(store, improvements(runs))}
+def improvements(quickest: Iterable[tuple[Hashable, Any, Item]]) -> Iterator[Item]:
+    """Takes items with their groups and times, quickest first. Keeps those that once led their group."""
+    earliest: dict[Hashable, Any] = {}
+    for group, received, item in quickest:
+        if group not in earliest or received < earliest[group]:
+            earliest[group] = received
+            yield item
 
 
-def _rows(runs: list[Summary], method: str) -> list[Row]:
-    """A run shares the rank of the best one in the group above it, unless it is clearly slower than that one.
+def ranked_rows(
+    runs: list[Summary], method: str, skipped: int = 0, leader: Row | None = None, head: Row | None = None
+) -> list[Row]:
+    """A run shares the rank of `head`, the best one of the group above it, unless it is clearly slower.
 
-    Comparing with its neighbour instead would let a chain of small steps tie the first with the last.
+    Comparing with its neighbour instead would let a chain of small steps tie the first with the last. A later
+    page of a board passes on how many rows it has skipped, and the leader and the head among them.
     """
     rows: list[Row] = []
-    head: Row | None = None
-    for position, run in enumerate(sorted(runs, key=lambda run: (run.score_us, run.received)), start=1):
+    for position, run in enumerate(runs, start=skipped + 1):
         assert run.score_us is not None
         uncertainty_us = run.uncertainty_us or 0.0
         is_tied = head is not None and run.score_us - head.score_us <= (
@@ -110,11 +112,11 @@ def _rows(runs: list[Summary], method: str) -> list[Row]:
             name=run.name,
             score_us=run.score_us,
             uncertainty_us=uncertainty_us,
-            gap=run.score_us / rows[0].score_us - 1 if rows else 0.0,
+            gap=run.score_us / leader.score_us - 1 if leader else 0.0,
             speedup=run.speedup,
             speed_of_light=run.speed_of_light,
             created=run.received,
         )
         rows.append(row)
-        head = head if is_tied else row
+        leader, head = leader or row, head if is_tied else row
     return rows

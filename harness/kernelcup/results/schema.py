@@ -121,4 +121,50 @@ _EARLY_RUNS = [
     ),
 ]
 
-MIGRATIONS = [_RUNS, _SUBMISSIONS, _CONTESTS, _EARLY_RUNS]
+_RULES = [
+    # The last row holds the rules in force, or JSON's null once the store has no contest any more.
+    "CREATE TABLE contests (number INTEGER PRIMARY KEY, rules TEXT NOT NULL, file TEXT)",
+    """CREATE TABLE sessions (
+        digest TEXT PRIMARY KEY, token TEXT NOT NULL REFERENCES tokens, ends TEXT NOT NULL)""",
+    """CREATE TABLE final_runs (
+        run TEXT REFERENCES runs, final INTEGER REFERENCES finals, PRIMARY KEY (run, final))""",
+    "INSERT INTO final_runs SELECT value, number FROM finals, json_each(runs)",
+    """CREATE TRIGGER list_final_runs AFTER INSERT ON finals
+        BEGIN INSERT OR IGNORE INTO final_runs SELECT value, new.number FROM json_each(new.runs); END""",
+    # A store whose last event was a final takes its contest from that final, until a file gives the times.
+    """WITH last AS (SELECT * FROM finals ORDER BY number DESC LIMIT 1), tasks AS (
+            SELECT task, task_version AS final_version, (
+                SELECT task_version FROM runs AS earlier WHERE earlier.submission = runs.submission AND ranked
+                AND id NOT IN (SELECT run FROM final_runs) ORDER BY created DESC) AS version
+            FROM runs WHERE id IN (SELECT value FROM last, json_each(last.runs)) GROUP BY task)
+        INSERT INTO contests (rules) SELECT json_object(
+            'name', contest,
+            'versions', json((SELECT json_group_object(task, version) FROM tasks)),
+            'final_versions', json((SELECT json_group_object(task, final_version) FROM tasks)))
+        FROM last WHERE published > (SELECT max(created) FROM runs)""",
+    # Every name that stands for a team: its own, and its members'.
+    """CREATE VIEW names AS SELECT key AS name_key, * FROM teams
+        UNION SELECT members.key, teams.* FROM members JOIN teams ON team = teams.key""",
+    "ALTER TABLE runs ADD COLUMN received_s REAL",
+    *_changing(
+        "runs",
+        "UPDATE runs SET received_s = (SELECT seconds(received) FROM submissions WHERE id = submission)",
+    ),
+    "DROP INDEX standings",
+    """CREATE INDEX ranked_by_author ON runs (author_key, score_us, received_s,
+        task, task_version, device, timing_method, id, submission, created, ranked) WHERE ranked""",
+    """CREATE INDEX ranked_by_board ON runs (
+        task, task_version, device, timing_method, score_us, received_s, id) WHERE ranked""",
+    "DROP INDEX by_submission",
+    "CREATE INDEX by_submission ON runs (submission, created)",
+    # Rows of these tables change in place, so a counter tells a reader in another process that they did.
+    "CREATE TABLE edits (count INTEGER NOT NULL)",
+    "INSERT INTO edits VALUES (0)",
+    *(
+        f"CREATE TRIGGER {table}_{edit} AFTER {edit} ON {table} BEGIN UPDATE edits SET count = count + 1; END"
+        for table in ("teams", "members", "chosen_entries", "finals")
+        for edit in ("insert", "update", "delete")
+    ),
+]
+
+MIGRATIONS = [_RUNS, _SUBMISSIONS, _CONTESTS, _EARLY_RUNS, _RULES]

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 
 from kernelcup.model.entry import Entry, digest_of
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run, Withdrawal
-from kernelcup.model.submission import Submission, name_key, now
+from kernelcup.model.submission import Submission, moment, name_key, now
 from kernelcup.results.database import Database, as_text
 
-Change = Literal["choose", "withdraw", "reinstate"]
+Change = Literal["choose", "unchoose", "withdraw", "reinstate"]
+
+BoardKey = tuple[str, str, str, str]
+"""A task, its version, a device and a timing method."""
 
 DEFAULT_PATH = "kernelcup.db"
 REASON_CHARACTERS = 2000
@@ -53,14 +56,15 @@ class Summary(NamedTuple):
         return cls._make(values[field] for field in cls._fields)
 
     @property
-    def board(self) -> tuple[str, str, str, str]:
+    def board(self) -> BoardKey:
         return self.task, self.task_version, self.device, self.timing_method or "clock"
 
 
 _RUN_COLUMNS = Summary._fields[:-1]
-_SUMMARIES = f"""SELECT {", ".join(_RUN_COLUMNS)},
-                 (SELECT received FROM submissions WHERE submissions.id = submission) FROM runs"""
+SUMMARY_COLUMNS = f"{', '.join(_RUN_COLUMNS)}, (SELECT received FROM submissions WHERE id = runs.submission)"
 _WITHDRAWN = "submission IN (SELECT submission FROM withdrawn)"
+_IN_A_FINAL = "id IN (SELECT run FROM final_runs)"
+REJUDGEABLE = f"mode = 'leaderboard' AND NOT ({_WITHDRAWN} OR {_IN_A_FINAL} OR submission IN never_rejudged)"
 _OF_TASK = "(:task IS NULL OR task = :task COLLATE NOCASE)"
 
 
@@ -107,6 +111,8 @@ class Store:
         """Applies to the run's submission what a user has asked for."""
         if change == "choose":
             self.choose(run)
+        elif change == "unchoose":
+            self.unchoose(run)
         elif change == "withdraw":
             self.withdraw(run.submission, reason)
         else:
@@ -135,6 +141,10 @@ class Store:
         rows = self.database.query(query, id=run_id)
         return Withdrawal(*rows[0]) if rows else None
 
+    def withdrawn(self, submission_ids: Iterable[str]) -> set[str]:
+        query = "SELECT submission FROM withdrawn WHERE submission IN (SELECT value FROM json_each(:ids))"
+        return {id_ for (id_,) in self.database.query(query, ids=as_text(list(submission_ids)))}
+
     def load(self, id_prefix: str) -> Run:
         prefix = id_prefix.strip().lower()
         rows = self.database.query(
@@ -160,75 +170,54 @@ class Store:
             known = {"received": received, "task": task, "metadata": msgspec.json.decode(metadata)}
         return Submission(entry=sent, id=submission_id, **known)
 
-    def history(self, task: str | None = None, author: str | None = None, limit: int = -1) -> list[Summary]:
-        """Lists runs from the newest to the oldest."""
+    def history(
+        self, task: str | None = None, author: str | None = None, limit: int = -1, offset: int = 0
+    ) -> list[Summary]:
+        """Lists runs from the newest to the oldest, whether or not they count."""
         where = f"{_OF_TASK} AND author_key = :author" if author else _OF_TASK
-        return self._summaries(
-            f"{where} ORDER BY created DESC LIMIT :limit",
-            task=task,
-            author=author and name_key(author),
-            limit=limit,
-        )
-
-    def listing(self, task: str | None, author: str | None, limit: int) -> list[dict[str, Any]]:
-        """Gives the history as `history --json` writes it."""
-        withdrawn = {submission for (submission,) in self.database.query("SELECT submission FROM withdrawn")}
-        return [
-            run._asdict()
-            | {
-                "ranked": bool(run.ranked),
-                "altered": bool(run.altered),
-                "withdrawn": run.submission in withdrawn,
-            }
-            for run in self.history(task, author, limit)
-        ]
-
-    def ranked(self, task: str | None = None, authors: Iterable[str] | None = None) -> list[Summary]:
-        """Lists the ranked runs that are not withdrawn. `authors` are keys of names."""
-        where = f"+ranked AND NOT {_WITHDRAWN} AND {_OF_TASK}"
-        if authors is not None:
-            where += " AND author_key IN (SELECT value FROM json_each(:authors))"
-        return self._summaries(where, task=task, authors=as_text(list(authors or ())))
+        values = {"task": task, "author": author and name_key(author), "limit": limit, "offset": offset}
+        return self._summaries(f"{where} ORDER BY created DESC LIMIT :limit OFFSET :offset", **values)
 
     def summaries(self, run_ids: Iterable[str]) -> list[Summary]:
         return self._summaries("id IN (SELECT value FROM json_each(:ids))", ids=as_text(list(run_ids)))
 
+    def runs_of(self, submission_ids: Iterable[str]) -> list[Summary]:
+        """Lists the runs of these submissions, oldest first, without those of any final."""
+        where = f"submission IN (SELECT value FROM json_each(:ids)) AND NOT {_IN_A_FINAL} ORDER BY created"
+        return self._summaries(where, ids=as_text(list(submission_ids)))
+
     def choose(self, run: Run) -> None:
         """Makes the run's submission its team's entry for the final, in place of an earlier choice."""
-        if not run.ranked or self.withdrawal(run.id):
-            raise InputError("Only a ranked run that is not withdrawn can go to the final.")
         query = """REPLACE INTO chosen_entries
                    VALUES (coalesce((SELECT team FROM members WHERE key = :key), :key), :task, :submission)"""
         with self.database.transaction():
             self.database.query(query, key=name_key(run.author), task=run.task, submission=run.submission)
 
-    def chosen(self) -> set[str]:
-        """Includes an author's other submissions of a chosen source, since `rejudge` keeps only one."""
-        query = """SELECT twin.submission FROM chosen_entries CROSS JOIN runs AS chosen USING (submission)
-                   JOIN runs AS twin ON twin.digest = chosen.digest AND twin.task = chosen.task
-                   WHERE twin.author_key = chosen.author_key AND twin.ranked
-                   AND chosen.submission NOT IN (SELECT submission FROM withdrawn)"""
-        return {submission for (submission,) in self.database.query(query)}
+    def unchoose(self, run: Run) -> None:
+        with self.database.transaction():
+            query = "DELETE FROM chosen_entries WHERE submission = :id RETURNING 1"
+            if not self.database.query(query, id=run.submission):
+                raise InputError("That submission was not chosen for the final.")
+
+    def chosen(self) -> list[str]:
+        """Lists the chosen submissions, whether or not they still count, with the latest choice last."""
+        return [id_ for (id_,) in self.database.query("SELECT submission FROM chosen_entries ORDER BY rowid")]
 
     def to_rejudge(self, task: str) -> list[Summary]:
         """Gives a run for each author's source, oldest first. One sent twice keeps its earlier time."""
-        first = f"""SELECT runs.id, min(received) FROM runs JOIN submissions ON submissions.id = submission
-                    WHERE runs.task = :task COLLATE NOCASE AND mode = 'leaderboard' AND NOT {_WITHDRAWN}
-                    AND submission NOT IN never_rejudged GROUP BY author_key, digest"""
-        runs = self._summaries(f"id IN (SELECT id FROM ({first}))", task=task)
-        return sorted(runs, key=lambda run: run.received)
+        first = f"""SELECT id, min(received_s) FROM runs WHERE {_OF_TASK} AND {REJUDGEABLE}
+                    GROUP BY author_key, digest"""
+        return self._summaries(f"id IN (SELECT id FROM ({first})) ORDER BY received_s", task=task)
+
+    def twins(self, run: Run) -> list[Summary]:
+        """Lists the runs that `rejudge` takes for one entry: the same author's, of the same source."""
+        where = f"(digest, task, +author_key) = (:digest, :task, :author) AND {REJUDGEABLE}"
+        return self._summaries(where, digest=run.entry.digest, task=run.task, author=name_key(run.author))
 
     def clock_cause(self, run_id: str) -> str | None:
         """Tells why a GPU's run was timed by the judge's clock. A CPU's run has no such cause."""
         query = "SELECT json_extract(document, '$.benchmarks[0].not_replayed') FROM details WHERE id = :id"
         return next((cause for (cause,) in self.database.query(query, id=run_id)), None)
-
-    def personal_bests(self, task: str | None = None) -> list[Summary]:
-        """Gives each author's best run on each board."""
-        # Beside min(), SQLite takes the other columns from the row that holds the minimum.
-        best = f"""SELECT id, min(score_us) FROM runs INDEXED BY standings WHERE ranked AND NOT {_WITHDRAWN}
-                   AND {_OF_TASK} GROUP BY task, task_version, device, timing_method, author_key"""
-        return self._summaries(f"id IN (SELECT id FROM ({best}))", task=task)
 
     def runs_like(self, submission: Submission, task: str) -> list[Summary]:
         """Lists the runs of the same source under the same name, author and metadata, oldest first."""
@@ -240,10 +229,10 @@ class Store:
         return self._summaries(where, task=task, metadata=as_text(submission.metadata), **same)
 
     def lendable(self, digest: str, task: str) -> list[Summary]:
-        """Lists the runs in which a source was really judged, or none if it was ever withdrawn."""
+        """Lists the runs in which a source was really judged, newest first. A withdrawn source has none."""
         source = "digest = :digest AND task = :task"
         where = f"""{source} AND NOT EXISTS (SELECT 1 FROM runs WHERE {source} AND {_WITHDRAWN})
-                    GROUP BY created ORDER BY created"""
+                    GROUP BY created ORDER BY created DESC"""
         return self._summaries(where, digest=digest, task=task)
 
     def task_names(self) -> list[str]:
@@ -256,7 +245,9 @@ class Store:
             details = msgspec.to_builtins(run)
             entry = details.pop("entry")
             row = dict(zip(_RUN_COLUMNS, Summary.of(run), strict=False))
-            self.database.put("runs", **row, author_key=name_key(run.author))
+            self.database.put(
+                "runs", **row, author_key=name_key(run.author), received_s=moment(run.received).timestamp()
+            )
             self.database.put("entries", key=digest_of(entry), document=as_text(entry))
             self.database.put("details", id=run.id, entry=digest_of(entry), document=as_text(details))
         elif self.load(run.id) != run:
@@ -266,4 +257,7 @@ class Store:
         return is_new
 
     def _summaries(self, where: str, **values: object) -> list[Summary]:
-        return [Summary._make(row) for row in self.database.query(f"{_SUMMARIES} WHERE {where}", **values)]
+        return [
+            Summary._make(row)
+            for row in self.database.query(f"SELECT {SUMMARY_COLUMNS} FROM runs WHERE {where}", **values)
+        ]

@@ -1,5 +1,6 @@
 """What the three kinds of route share: reading a request within limits, and answering it."""
 
+import hashlib
 from collections.abc import Callable
 
 import anyio
@@ -13,11 +14,13 @@ from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.contest.service import Service
 from kernelcup.formats.uploads import MAX_UPLOAD_BYTES, read_upload
+from kernelcup.model.entry import Entry, digest_of
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.options import Choices
 from kernelcup.model.run import Mode
 from kernelcup.model.submission import now
 
+NAMED_FILES = 20
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
     "img-src 'self'; connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
@@ -71,20 +74,58 @@ def as_json(value: object, code: int = 200) -> Response:
     return Response(content, code, media_type="application/json")
 
 
-async def submit(request: Request, member: Member, read: Callable[[], Upload]) -> Status:
-    """Call this once a request has arrived whole, which is its time of receipt however busy the server is."""
-    received, service = now(), service_of(request)
-    return await anyio.to_thread.run_sync(lambda: service.submit(member, read(), received), limiter=_UPLOADS)
+def token_holder(request: Request) -> Member | None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return service_of(request).roster.member(token) if scheme.lower() == "bearer" else None
 
 
-async def submit_file(request: Request, member: Member, form: FormData, task: str, mode: str) -> Status:
+async def submit(
+    request: Request, member: Member, read: Callable[[list[str]], Upload], submission_id: str | None = None
+) -> Status:
+    """Call this once a request has arrived whole, which is its time of receipt however busy the server is.
+
+    `read` adds to the list that it is given the names of any files that it leaves out.
+    """
+    received, left_out = now(), list[str]()
+
+    def queue() -> Status:
+        upload = read(left_out)
+        return service_of(request).submit(member, upload, received, _abridged(left_out), submission_id)
+
+    return await anyio.to_thread.run_sync(queue, limiter=_UPLOADS)
+
+
+async def submit_file(
+    request: Request,
+    member: Member,
+    form: FormData,
+    task_for: Callable[[Entry], str | None],
+    mode: str,
+    once: str | None = None,
+) -> Status:
+    """Requests with the same value of `once` and the same file and mode make a single submission."""
     if not isinstance(file := form.get("file"), UploadFile) or not file.filename:
         raise InputError("Send the entry as the form's part `file`.")
     if (word := mode.lower()) not in list(Mode):
         raise InputError(f"There is no mode '{mode[:20]}'.{suggestion(word[:20], list(Mode))}")
-    name, content, choices = file.filename, await file.read(), Choices(mode=Mode(word))
-    return await submit(
-        request, member, lambda: Upload(entry=read_upload(name, content), task=task, choices=choices)
+    name, content = file.filename, await file.read()
+
+    def read(left_out: list[str]) -> Upload:
+        try:
+            entry = read_upload(name, content, left_out.append)
+        except InputError as error:
+            raise (
+                InputError(f"{error} Left out: {', '.join(_abridged(left_out))}.") if left_out else error
+            ) from None
+        return Upload(entry=entry, task=task_for(entry), choices=Choices(mode=Mode(word)))
+
+    submission_id = once and digest_of([once, name, word, hashlib.sha256(content).hexdigest()])[:16]
+    return await submit(request, member, read, submission_id)
+
+
+def _abridged(names: list[str]) -> list[str]:
+    return (
+        names if len(names) <= NAMED_FILES else [*names[:NAMED_FILES], f"and {len(names) - NAMED_FILES} more"]
     )
 
 

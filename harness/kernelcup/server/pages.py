@@ -1,25 +1,29 @@
 """Renders the site. What everyone sees alike is drawn once for each state of the results."""
 
-import functools
+from collections.abc import Callable, Hashable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from markupsafe import Markup
 
 from kernelcup.contest.roster import Member
-from kernelcup.contest.rules import Phase, Schedule, in_words
+from kernelcup.contest.rules import in_words
 from kernelcup.contest.service import Service
-from kernelcup.contest.standings import Results
 from kernelcup.model.run import Verdict
+from kernelcup.model.submission import moment
 from kernelcup.model.task import describe_params
 from kernelcup.report.html import charts, macro, templates
-from kernelcup.report.runs import case_grid, profile_grid
+from kernelcup.report.runs import case_footnotes, case_grid, profile_grid
 from kernelcup.report.statements import SCORES, case_grids
 from kernelcup.report.terminal import STAGES
-from kernelcup.results.ranking import Board, Row
+from kernelcup.results.contests import Phase, Schedule
+from kernelcup.results.ranking import Board
+from kernelcup.results.standings import Results
 
-KEPT_PARTS = 64
-TOP_ROWS = 100
+KEPT_PARTS = 128
+PAGE_ROWS = 100
+# A page stays quick to make and to load whatever was uploaded. `kernelcup show` prints the rest.
+SHOWN_CHARACTERS = 200_000
 
 
 class Clock(NamedTuple):
@@ -37,22 +41,23 @@ class Pages:
             "capacity": service.capacity,
             "describe_params": describe_params,
             "in_words": in_words,
+            "moment": moment,
+            "scoreboard": service.scoreboard,
+            "case_footnotes": case_footnotes,
             "case_grid": case_grid,
             "case_grids": case_grids,
             "profile_grid": profile_grid,
             "Verdict": Verdict,
             "SCORES": SCORES,
             "STAGES": STAGES,
+            "PAGE_ROWS": PAGE_ROWS,
+            "SHOWN_CHARACTERS": SHOWN_CHARACTERS,
         }
-        self.standings = functools.lru_cache(KEPT_PARTS)(self._standings)
-        self.boards = functools.lru_cache(KEPT_PARTS)(self._boards)
+        self._parts: dict[tuple[Results, Hashable], Markup] = {}
 
     def render(self, name: str, viewer: Member | None, **values: object) -> str:
-        now, schedule, phase = (
-            datetime.now(UTC),
-            self._service.contest.schedule,
-            self._service.scoreboard.phase(),
-        )
+        now, schedule = datetime.now(UTC), self._service.contest.schedule
+        phase = self._service.scoreboard.phase()
         shared = {
             "viewer": viewer,
             "now": now,
@@ -63,28 +68,31 @@ class Pages:
         }
         return self.templates.get_template(f"{name}.html").render(shared | values)
 
-    def _standings(self, results: Results, is_whole: bool) -> Markup:
-        return macro(self.templates, "results.html", "standings", results.standings, _top(is_whole))
+    def standings(self, results: Results, page: int) -> Markup:
+        return self._kept(
+            results, page, lambda: macro(self.templates, "results.html", "standings", results.standings, page)
+        )
 
-    def _boards(self, results: Results, task: str, is_whole: bool) -> Markup:
-        drawn = [
-            (board, charts(self.templates, self._service.store, board, self._records(results, board)))
-            for board in results.boards
-            if board.task == task
-        ]
-        return macro(self.templates, "results.html", "boards", drawn, results.standings.phase, _top(is_whole))
+    def boards(self, results: Results, task: str, page: int, has_links: bool, live: bool) -> Markup:
+        def draw() -> Markup:
+            drawn = [(board, self._charts(results, board)) for board in results.boards if board.task == task]
+            return macro(
+                self.templates, "results.html", "boards", drawn, results.phase, page, has_links, live
+            )
 
-    def _records(self, results: Results, board: Board) -> list[Row]:
-        """A final has one run for each team, so its record over time is that of the public cases."""
-        if results.standings.phase is Phase.FINAL:
-            live = self._service.scoreboard.live()
-            if public := live.scoring.get(board.task):
-                return live.records[public.key]
-        return results.records[board.key]
+        return self._kept(results, (task, page, has_links, live), draw)
 
+    def _charts(self, results: Results, board: Board) -> Markup:
+        return self._kept(
+            results, board.key, lambda: charts(self.templates, self._service.scoreboard, results, board)
+        )
 
-def _top(is_whole: bool) -> int | None:
-    return None if is_whole else TOP_ROWS
+    def _kept(self, results: Results, key: Hashable, draw: Callable[[], Markup]) -> Markup:
+        if (part := self._parts.get((results, key))) is None:
+            if len(self._parts) >= KEPT_PARTS:
+                self._parts = {}
+            part = self._parts[results, key] = draw()
+        return part
 
 
 def _clock(schedule: Schedule, phase: Phase, now: datetime) -> Clock | None:

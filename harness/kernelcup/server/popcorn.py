@@ -12,8 +12,8 @@ from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run, Verdict
 from kernelcup.report import text
-from kernelcup.server.exchanges import as_json, service_of, submit_file
-from kernelcup.server.routes import Limit
+from kernelcup.server.exchanges import as_json, service_of, submit_file, token_holder
+from kernelcup.server.routes import MOST_LISTED, TOKEN, Limit
 
 TOKEN_HEADER = "X-Popcorn-Cli-Id"
 HOW_TO_JOIN = "Ask the organiser for a token, and write `cli_id: TOKEN` into ~/.popcorn.yaml."
@@ -21,6 +21,12 @@ HOW_TO_JOIN = "Ask the organiser for a token, and write `cli_id: TOKEN` into ~/.
 FAILURES = {Verdict.TIMEOUT: "timed_out", Verdict.VIOLATION: "hacked"}
 OTHER_FAILURE = "failed"
 POLL_S = 0.25
+FORM = {
+    "type": "object",
+    "required": ["file"],
+    "properties": {"file": {"type": "string", "format": "binary"}},
+}
+FILE = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": FORM}}}}
 
 router = APIRouter(tags=["popcorn-cli"])
 
@@ -51,21 +57,21 @@ def gpus(request: Request, board: str) -> Response:
     return as_json([name.replace("/", "-") for name in service.capacity.devices])
 
 
-@router.post("/submission/{board}/{gpu}/{mode}")
+@router.post("/submission/{board}/{gpu}/{mode}", openapi_extra=TOKEN | FILE)
 async def send(request: Request, board: str, gpu: str, mode: str) -> Response:
     """Queues the form's part `file`: a source, or a zip or tar of a folder."""
     _, status = await _submit(request, board, mode)
     return as_json({"status": "accepted", "details": {"id": status.number}, **_queue(request, status)})
 
 
-@router.get("/user/submissions")
+@router.get("/user/submissions", openapi_extra=TOKEN)
 def submissions(request: Request, leaderboard: str | None = None, limit: Limit = 100) -> Response:
     """Your team's submissions, the newest first."""
-    statuses = service_of(request).statuses(_member(request), leaderboard, limit)
+    statuses = service_of(request).statuses(_member(request), leaderboard, min(limit, MOST_LISTED))
     return as_json([_summary(status) for status in statuses if not status.withdrawn])
 
 
-@router.get("/user/submissions/{number}")
+@router.get("/user/submissions/{number}", openapi_extra=TOKEN)
 async def submission(request: Request, number: int) -> Response:
     """One of your team's submissions, with its source and its result."""
     service, member = service_of(request), _member(request)
@@ -79,7 +85,7 @@ async def submission(request: Request, number: int) -> Response:
     return as_json(_summary(status) | details | _queue(request, status))
 
 
-@router.delete("/user/submissions/{number}")
+@router.delete("/user/submissions/{number}", openapi_extra=TOKEN)
 def delete(request: Request, number: int) -> Response:
     """Withdraws it. It still counts towards the limits."""
     service, member = service_of(request), _member(request)
@@ -88,7 +94,7 @@ def delete(request: Request, number: int) -> Response:
     return as_json({"status": "ok"})
 
 
-@router.post("/{board}/{gpu}/{mode}")
+@router.post("/{board}/{gpu}/{mode}", openapi_extra=TOKEN | FILE)
 async def send_and_wait(request: Request, board: str, gpu: str, mode: str) -> Response:
     """Queues the file and answers with its result, as profiles and older clients expect."""
     service, (member, status) = service_of(request), await _submit(request, board, mode)
@@ -111,15 +117,17 @@ async def send_and_wait(request: Request, board: str, gpu: str, mode: str) -> Re
 
 
 def _member(request: Request) -> Member:
-    if not (token := request.headers.get(TOKEN_HEADER)):
-        raise InputError(f"The header {TOKEN_HEADER} is missing. {HOW_TO_JOIN}")
-    return service_of(request).roster.member(token)
+    if token := request.headers.get(TOKEN_HEADER):
+        return service_of(request).roster.member(token)
+    if member := token_holder(request):
+        return member
+    raise InputError(f"The header {TOKEN_HEADER} is missing. {HOW_TO_JOIN}")
 
 
 async def _submit(request: Request, board: str, mode: str) -> tuple[Member, Status]:
     member = _member(request)
     async with request.form(max_files=1) as form:
-        return member, await submit_file(request, member, form, board, mode)
+        return member, await submit_file(request, member, form, lambda entry: board, mode)
 
 
 def _unless_withdrawn(request: Request, member: Member, number: int) -> Status:

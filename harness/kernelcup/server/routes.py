@@ -4,30 +4,32 @@ Here and in the other routes, what clients poll is `async`: it only reads a few 
 the time of a turn in a thread.
 """
 
-import functools
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from msgspec.structs import replace
 
 from kernelcup.contest.messages import Boards, History, Overview, Status, StoredRun, Upload, WithdrawalReason
 from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
-from kernelcup.contest.standings import Results, Standings
 from kernelcup.formats.statements import TaskStatement
 from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
+from kernelcup.results.standings import Standings
 from kernelcup.results.store import Change
-from kernelcup.server.exchanges import as_json, service_of, submit
+from kernelcup.server.exchanges import as_json, service_of, submit, token_holder
 
 Body = TypeVar("Body")
-Limit = Annotated[int, Query(ge=1, le=1 << 41)]
+Limit = Annotated[int, Query(ge=1, description="An answer has at most 1,000, whatever the limit.")]
+Position = Annotated[int, Query(ge=0, le=1 << 41)]
 
-DESCRIPTION = """Send your token as `Authorization: Bearer TOKEN`, or to the routes of popcorn-cli as
-`X-Popcorn-Cli-Id`. A refusal has its reason in `detail`."""
+DESCRIPTION = """Send your token as `Authorization: Bearer TOKEN`. The routes of popcorn-cli also take
+it as `X-Popcorn-Cli-Id`. A refusal has its reason in `detail`."""
 REFERENCE = "#/components/schemas/{name}"
-KEPT_ANSWERS = 32
+TOKEN: dict[str, Any] = {"security": [{"token": []}]}
+MOST_LISTED = 1000
 JUDGED_IN_QUEUE = 50
 
 router = APIRouter(tags=["kernelcup"])
@@ -45,7 +47,7 @@ def _shape(answer: object, body: object = None, needs_token: bool = True) -> dic
     shape: dict[str, Any] = {"responses": {"200": content(answer)}}
     if body:
         shape["requestBody"] = content(body)
-    return shape | ({"security": [{"token": []}]} if needs_token else {})
+    return shape | (TOKEN if needs_token else {})
 
 
 def describe_types(document: dict[str, Any]) -> None:
@@ -55,8 +57,9 @@ def describe_types(document: dict[str, Any]) -> None:
 
 
 @router.get("/health")
-async def health(request: Request) -> Response:
-    """Answers while the server and its store work."""
+def health(request: Request) -> Response:
+    """Answers 200 while the server can take entries, and 507 while its disk is full or failing."""
+    service_of(request).check_disk()
     return as_json({"status": "ok", "version": VERSION, "phase": service_of(request).scoreboard.phase()})
 
 
@@ -69,31 +72,34 @@ def contest(request: Request) -> Response:
 @router.get("/api/tasks", openapi_extra=_shape(list[TaskStatement], needs_token=False))
 def tasks(request: Request) -> Response:
     """Every task, from the start on."""
-    return as_json(service_of(request).statements(_viewer(request)))
+    return as_json(service_of(request).statements(token_holder(request)))
 
 
 @router.get("/api/tasks/{name:path}", openapi_extra=_shape(TaskStatement, needs_token=False))
 def task(request: Request, name: str) -> Response:
     """A task's description, public cases, tolerance and starter."""
-    return as_json(service_of(request).statement(_viewer(request), name))
+    return as_json(service_of(request).statement(token_holder(request), name))
 
 
 @router.get("/api/boards", openapi_extra=_shape(Boards, needs_token=False))
 async def boards(
-    request: Request, task: str | None = None, every_run: Annotated[bool, Query(alias="all")] = False
+    request: Request,
+    task: str | None = None,
+    every_run: Annotated[bool, Query(alias="all")] = False,
+    after: str | None = None,
 ) -> Response:
-    """The public boards, with each team's best run, or with all that are ranked."""
+    """The public boards, with each team's best run or with all that count. `next` leads to further rows."""
     service = service_of(request)
-    name = service.statement(_viewer(request), task).name if task else None
-    if every_run:
-        return as_json(await run_in_threadpool(service.whole_boards, name))
-    return as_json(_encoded_boards(service.scoreboard.public(), name))
+    question = (service.statement(token_holder(request), task).name if task else None, every_run, after)
+    key = ("boards", service.scoreboard.phase(), *question)
+    return as_json(service.scoreboard.kept(key, lambda: msgspec.json.encode(service.boards(*question))))
 
 
 @router.get("/api/standings", openapi_extra=_shape(Standings, needs_token=False))
-async def standings(request: Request) -> Response:
-    """The public standings: each team's points over all tasks."""
-    return as_json(service_of(request).scoreboard.public().standings)
+async def standings(request: Request, offset: Position = 0) -> Response:
+    """The public standings: each team's points over all tasks, for up to 1,000 teams from `offset` on."""
+    whole = service_of(request).scoreboard.standings()
+    return as_json(replace(whole, rows=whole.rows[offset : offset + MOST_LISTED]))
 
 
 @router.post("/api/submissions", openapi_extra=_shape(Status, Upload))
@@ -101,13 +107,15 @@ async def send(request: Request) -> Response:
     """Queues an entry. Once this has answered, the entry will be judged, even after a crash."""
     member = _member(request)
     body = await request.body()
-    return as_json(await submit(request, member, lambda: _decoded(body, Upload)))
+    return as_json(await submit(request, member, lambda _: _decoded(body, Upload)))
 
 
 @router.get("/api/submissions", openapi_extra=_shape(list[Status]))
-async def submissions(request: Request, task: str | None = None, limit: Limit = 100) -> Response:
-    """Your team's submissions, the newest first."""
-    return as_json(service_of(request).statuses(_member(request), task, limit))
+async def submissions(
+    request: Request, task: str | None = None, limit: Limit = 100, before: Position = 0
+) -> Response:
+    """Your team's submissions, the newest first. With `before`, those whose numbers are lower."""
+    return as_json(service_of(request).statuses(_member(request), task, min(limit, MOST_LISTED), before))
 
 
 @router.get("/api/submissions/{number}", openapi_extra=_shape(Status))
@@ -118,21 +126,27 @@ async def submission(request: Request, number: int) -> Response:
 
 @router.get("/api/runs", openapi_extra=_shape(History))
 def runs(
-    request: Request, task: str | None = None, author: str | None = None, limit: Limit = 100
+    request: Request,
+    task: str | None = None,
+    author: str | None = None,
+    limit: Limit = 100,
+    offset: Position = 0,
 ) -> Response:
     """Your team's runs, the newest first. An organiser gets every team's."""
-    return as_json(service_of(request).history(_member(request), task, author, limit))
+    return as_json(
+        service_of(request).history(_member(request), task, author, min(limit, MOST_LISTED), offset)
+    )
 
 
 @router.get("/api/runs/{run}", openapi_extra=_shape(StoredRun))
 def record(request: Request, run: str) -> Response:
     """One of your team's runs, with its source. After the deadline, ranked runs need no token."""
-    return as_json(service_of(request).record(_viewer(request), run))
+    return as_json(service_of(request).record(token_holder(request), run))
 
 
 @router.post("/api/runs/{run}/{change}", openapi_extra=_shape(StoredRun, WithdrawalReason))
 async def change_run(request: Request, run: str, change: Change) -> Response:
-    """Chooses your team's run for the final, or withdraws it with a reason. An organiser can reinstate it."""
+    """Chooses your team's run for the final, undoes that, or withdraws it. An organiser can reinstate it."""
     member = _member(request)
     reason = _decoded(await request.body() or b"{}", WithdrawalReason).reason
     return as_json(await run_in_threadpool(service_of(request).change, member, run, change, reason))
@@ -141,22 +155,14 @@ async def change_run(request: Request, run: str, change: Change) -> Response:
 @router.get("/api/queue", openapi_extra=_shape(list[Status]))
 def queue(request: Request) -> Response:
     """For an organiser: every unjudged submission in its order, then the latest that are done."""
-    return as_json(service_of(request).queue(_member(request), JUDGED_IN_QUEUE))
-
-
-@functools.lru_cache(KEPT_ANSWERS)
-def _encoded_boards(results: Results, task: str | None) -> bytes:
-    chosen = [board for board in results.boards if task in (None, board.task)]
-    return msgspec.json.encode(Boards(chosen, results.standings.phase))
-
-
-def _viewer(request: Request) -> Member | None:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    return service_of(request).roster.member(token) if scheme.lower() == "bearer" else None
+    service, member = service_of(request), _member(request)
+    waiting = service.queue(member)
+    done = [status for status in service.all_statuses(member, len(waiting) + JUDGED_IN_QUEUE) if status.run]
+    return as_json(waiting + done[:JUDGED_IN_QUEUE])
 
 
 def _member(request: Request) -> Member:
-    if member := _viewer(request):
+    if member := token_holder(request):
         return member
     raise Refusal(Reason.TOKEN, "That takes a token. Put the one from your invitation in $KERNELCUP_TOKEN.")
 

@@ -1,54 +1,57 @@
-"""The routes that a browser uses. Its cookie holds the token."""
+"""The routes that a browser uses."""
 
-import contextlib
-import hmac
-from collections.abc import AsyncIterator
+import secrets
 from typing import Annotated
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, RedirectResponse
-from starlette.datastructures import FormData
 
-from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
+from kernelcup.contest.service import require_organiser
+from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
+from kernelcup.report.runs import placing
 from kernelcup.results.store import Change
+from kernelcup.server import sessions
 from kernelcup.server.exchanges import service_of, submit_file
 from kernelcup.server.pages import Pages
+from kernelcup.server.routes import Position
+from kernelcup.server.sessions import member_of, own_page, signed_form, viewer_of
 
-Whole = Annotated[bool, Query(alias="all")]
+PageNumber = Annotated[int, Query(ge=1, le=1 << 30)]
+Words = Annotated[str, Query(max_length=200)]
 
-COOKIE = "kernelcup_token"
-COOKIE_LIFETIME_S = 30 * 24 * 3600
-LISTED_SUBMISSIONS = 200
-JUDGED_IN_QUEUE = 20
+LISTED_SUBMISSIONS = 50
 SEE_OTHER = 303
 
 router = APIRouter(include_in_schema=False)
 
 
 @router.get("/")
-async def home(request: Request, is_whole: Whole = False) -> Response:
+async def home(request: Request, page: PageNumber = 1) -> Response:
     service = service_of(request)
     # The page shows only what a stranger may see, since the projector's browser may be an organiser's.
-    results, statements = service.scoreboard.public(), service.statements(None)
-    standings = _pages(request).standings(results, is_whole)
+    results, statements = service.scoreboard.results(), service.statements(None)
+    standings = _pages(request).standings(results, page)
     return _page(request, "home", standings=standings, statements=statements, leaders=results.scoring)
 
 
 @router.get("/tasks/{name:path}")
-async def task(request: Request, name: str, is_whole: Whole = False) -> Response:
-    service = service_of(request)
-    statement = service.statement(_viewer(request), name)
-    boards = _pages(request).boards(service.scoreboard.public(), statement.name, is_whole)
-    return _page(request, "task", statement=statement, drawn_boards=boards)
+async def task(request: Request, name: str, page: PageNumber = 1, live: bool = False) -> Response:
+    service, viewer = service_of(request), viewer_of(request)
+    if live:
+        require_organiser(member_of(request))
+    statement = service.statement(viewer, name)
+    has_links = service.shows_sources() or bool(viewer and viewer.team.is_organiser)
+    boards = _pages(request).boards(service.scoreboard.results(live), statement.name, page, has_links, live)
+    return _page(request, "task", statement=statement, drawn_boards=boards, live=live)
 
 
 @router.get("/starters/{name:path}")
 def starter(request: Request, name: str) -> Response:
-    statement = service_of(request).statement(_viewer(request), name)
+    statement = service_of(request).statement(viewer_of(request), name)
     if statement.starter is None or len(statement.starter.files) != 1:
         raise Refusal(Reason.NOT_FOUND, f"{statement.name} has no starter of one file.")
     (source,) = statement.starter.files.values()
@@ -57,63 +60,82 @@ def starter(request: Request, name: str) -> Response:
 
 
 @router.get("/sign-in")
-def sign_in_form(request: Request) -> Response:
-    return _page(request, "sign_in", complaint=None)
+def sign_in_form(request: Request, back: str = "") -> Response:
+    return _page(request, "sign_in", complaint=None, back=own_page(back))
 
 
 @router.post("/sign-in")
 async def sign_in(request: Request) -> Response:
-    _refuse_other_sites(request)
+    sessions.refuse_other_sites(request)
     async with request.form(max_files=0) as form:
-        token = str(form.get("token", "")).strip()
-    member = service_of(request).roster.member(token)
-    response = RedirectResponse("/organiser" if member.team.is_organiser else "/submissions", SEE_OTHER)
-    is_secure = request.url.scheme == "https"
-    response.set_cookie(COOKIE, token, COOKIE_LIFETIME_S, secure=is_secure, httponly=True, samesite="lax")
+        token, back = str(form.get("token", "")), own_page(form.get("back"))
+    try:
+        member = service_of(request).roster.member(token)
+    except Refusal as refusal:
+        return _page(request, "sign_in", refusal.reason, complaint=str(refusal), back=back)
+    response = RedirectResponse(
+        back or ("/organiser" if member.team.is_organiser else "/submissions"), SEE_OTHER
+    )
+    await run_in_threadpool(sessions.start_session, request, response, token)
     return response
 
 
 @router.post("/sign-out")
 async def sign_out(request: Request) -> Response:
-    async with _form(request):
+    async with signed_form(request):
         response = RedirectResponse("/", SEE_OTHER)
-    response.delete_cookie(COOKIE)
+    await run_in_threadpool(sessions.end_session, request, response)
     return response
 
 
 @router.get("/submissions")
-def submissions(request: Request, task: str = "") -> Response:
-    service, member = service_of(request), _member(request)
-    statuses, chosen = service.statuses(member, None, LISTED_SUBMISSIONS), service.store.chosen()
+def submissions(request: Request, task: str = "", before: Position = 0, words: Words = "") -> Response:
+    service, member = service_of(request), member_of(request)
     closed = None
     try:
         service.check_open(member)
     except Refusal as refusal:
         closed = str(refusal)
+    finalists = service.scoreboard.finalists().values() if service.contest.file else ()
     return _page(
         request,
         "submissions",
         closed=closed,
-        statuses=statuses,
-        chosen=chosen,
-        final_runs=service.final_runs(member),
+        limits={kind: service.reached_limit(member, kind == "ranked") for kind in ("ranked", "unranked")},
         statements=service.statements(member),
-        selected=task,
+        asked_task=task,
+        last_task=next((status.task for status in service.statuses(member, None, 1)), ""),
+        once=secrets.token_hex(16),
+        statuses=service.statuses(member, None, LISTED_SUBMISSIONS + 1, before, words),
+        finalists=[run for run in finalists if run.author == member.team.name],
+        chosen=service.store.chosen(),
+        void_choices=service.void_choices(member),
+        final_runs=[run for run in service.scoreboard.final_runs() if service.is_own(member, run)],
     )
 
 
 @router.post("/submissions")
 async def send(request: Request) -> Response:
-    async with _form(request) as (member, form):
-        status = await submit_file(
-            request, member, form, str(form.get("task", "")), str(form.get("mode", ""))
-        )
+    def task_for(entry: Entry) -> str | None:
+        """The file's own task goes before one that the form has only remembered."""
+        named = service_of(request).contest.find(entry.task_hint or "")
+        if named and selected not in ("", named.name, form.get("remembered")):
+            raise InputError(
+                f"{entry.name} says that it is for {named.name}, and the form says {selected[:100]}. "
+                "Nothing was sent. Select its task, or change its `#!POPCORN leaderboard` line."
+            )
+        return named.name if named else selected or None
+
+    async with signed_form(request) as (member, form):
+        selected = str(form.get("task", ""))
+        once = f"{member.team.key} {form['once']} {selected}" if "once" in form else None
+        status = await submit_file(request, member, form, task_for, str(form.get("mode", "")), once)
     return RedirectResponse(f"/submissions/{status.number}", SEE_OTHER)
 
 
 @router.get("/submissions/{number}")
 async def submission(request: Request, number: int) -> Response:
-    status = service_of(request).status(_member(request), number)
+    status = service_of(request).status(member_of(request), number)
     if status.run:
         return RedirectResponse(f"/runs/{status.run}", SEE_OTHER)
     return _page(request, "waiting", status=status)
@@ -121,40 +143,73 @@ async def submission(request: Request, number: int) -> Response:
 
 @router.get("/runs/{run_id}")
 def run(request: Request, run_id: str) -> Response:
-    service, viewer = service_of(request), _viewer(request)
-    record = service.record(viewer, run_id)
-    is_own = viewer is not None and service.may_change(viewer, record.run)
-    is_chosen = is_own and record.run.submission in service.store.chosen()
+    service, viewer = service_of(request), viewer_of(request)
+    stored, scoreboard = service.record(viewer, run_id), service.scoreboard
+    run, final = stored.run, scoreboard.counting.final
+    is_final = bool(final and any(other.id == run.id for other in final.runs))
+    is_own = viewer is not None and service.is_own(viewer, run)
+    sees_all = is_own or bool(viewer and viewer.team.is_organiser)
+    results = scoreboard.results(live=bool(final) and not is_final)
     return _page(
-        request, "run", run=record.run, withdrawn=record.withdrawn, is_own=is_own, is_chosen=is_chosen
+        request,
+        "run",
+        run=run,
+        withdrawn=stored.withdrawn,
+        excluded=stored.excluded,
+        placing=placing(
+            run, scoreboard.team_name(run.author), results.boards, results.phase, stored.excluded
+        ),
+        latest=service.latest_judgements([run.submission]).get(run.submission)
+        if sees_all and not is_final
+        else None,
+        is_own=is_own,
+        is_final=is_final,
+        is_chosen=sees_all and run.submission in service.store.chosen(),
+        is_finalist=sees_all and run.submission in scoreboard.finalists(),
     )
 
 
 @router.post("/runs/{run_id}")
 async def change_run(request: Request, run_id: str, action: Change) -> Response:
-    async with _form(request) as (member, form):
-        await run_in_threadpool(
-            service_of(request).change, member, run_id, action, str(form.get("reason", ""))
-        )
+    async with signed_form(request) as (member, form):
+        reason = str(form.get("reason", ""))
+        await run_in_threadpool(service_of(request).change, member, run_id, action, reason)
     return RedirectResponse(f"/runs/{quote(run_id)}", SEE_OTHER)
 
 
 @router.get("/organiser")
-def organiser(request: Request, is_whole: Whole = False) -> Response:
-    service = service_of(request)
-    queue = service.queue(_member(request), JUDGED_IN_QUEUE)
-    standings = _pages(request).standings(service.scoreboard.live(), is_whole)
-    copies, members = service.scoreboard.copies(), service.roster.members()
-    return _page(request, "organiser", queue=queue, standings=standings, copies=copies, members=members)
+def organiser(request: Request, page: PageNumber = 1, before: Position = 0, words: Words = "") -> Response:
+    service, member, pages = service_of(request), member_of(request), _pages(request)
+    queue, scoreboard = service.queue(member), service.scoreboard
+    return _page(
+        request,
+        "organiser",
+        queue=queue,
+        statuses=service.all_statuses(member, LISTED_SUBMISSIONS + 1, before, words),
+        final=pages.standings(scoreboard.results(), page) if scoreboard.counting.final else None,
+        standings=pages.standings(scoreboard.results(live=True), page),
+        unjudged=scoreboard.counting.unjudged(),
+        copies=scoreboard.copies(service.contest.given_digests),
+        members=service.roster.members(),
+    )
 
 
 def refusal_page(request: Request, code: int, message: str) -> Response:
-    name = "sign_in" if code == 401 else "refusal"
     try:
-        return _page(request, name, code, complaint=message)
+        if code == Reason.TOKEN and request.cookies.get(sessions.COOKIE):
+            message = _why_signed_out(request) or message
+        return _page(request, "sign_in" if code == Reason.TOKEN else "refusal", code, complaint=message)
     except InputError:
         # A page needs the store, which may be what failed.
         return Response(message, code, media_type="text/plain")
+
+
+def _why_signed_out(request: Request) -> str | None:
+    try:
+        member_of(request)
+    except Refusal as refusal:
+        return str(refusal)
+    return None
 
 
 def _pages(request: Request) -> Pages:
@@ -163,44 +218,14 @@ def _pages(request: Request) -> Pages:
 
 
 def _page(request: Request, name: str, code: int = 200, **values: object) -> Response:
-    shared = {"page": name, "address": str(request.base_url).rstrip("/"), "form_key": _form_key(request)}
-    return HTMLResponse(_pages(request).render(name, _viewer(request), **shared, **values), code)
-
-
-def _viewer(request: Request) -> Member | None:
-    with contextlib.suppress(Refusal):
-        return _member(request)
-    return None
-
-
-def _member(request: Request) -> Member:
-    if not (token := request.cookies.get(COOKIE)):
-        raise Refusal(Reason.TOKEN, "That page is for those who are signed in.")
-    return service_of(request).roster.member(token)
-
-
-def _form_key(request: Request) -> str:
-    """Gives a key that only a page served to this cookie can know."""
-    return hmac.new(request.cookies.get(COOKIE, "").encode(), b"form", "sha256").hexdigest()
-
-
-def _refuse_other_sites(request: Request) -> None:
-    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
-    # Browsers send Sec-Fetch-Site only over TLS and to loopback.
-    is_ours = (
-        site == "same-origin" if site else origin is None or origin.partition("://")[2] == request.url.netloc
-    )
-    if not is_ours:
-        raise Refusal(Reason.FORBIDDEN, "That form came from another site, and was ignored.")
-
-
-@contextlib.asynccontextmanager
-async def _form(request: Request) -> AsyncIterator[tuple[Member, FormData]]:
-    _refuse_other_sites(request)
-    member = _member(request)
-    async with request.form(max_files=1) as form:
-        if not hmac.compare_digest(
-            str(form.get("key")).encode(errors="replace"), _form_key(request).encode()
-        ):
-            raise Refusal(Reason.FORBIDDEN, "That form is not from this sign-in. Load its page again.")
-        yield member, form
+    is_get, path = request.method == "GET", quote(request.scope["path"])
+    query = request.scope["query_string"].decode("latin-1") if is_get else ""
+    shared = {
+        "page": name,
+        "request": request,
+        "address": str(request.base_url).rstrip("/"),
+        "form_key": sessions.form_key(request),
+        "back": "" if path in ("/", "/sign-out") else own_page(f"{path}?{query}".removesuffix("?")),
+        "LISTED_SUBMISSIONS": LISTED_SUBMISSIONS,
+    }
+    return HTMLResponse(_pages(request).render(name, viewer_of(request), **shared | values), code)

@@ -3,9 +3,14 @@
 
 const REFRESH_MS = 3000;
 const WAITING_REFRESH_MS = 500;
+const PATIENCE_MS = 5000;
+const LOCAL_TIME = { year: "numeric", month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", timeZoneName: "short" };
+
+const main = document.querySelector("main");
 // The deadline is by the server's clock.
-const serverAheadMs = Date.parse(document.querySelector("main").dataset.now) - Date.now();
-const lastSent = new Map();
+const serverAheadMs = Date.parse(main.dataset.now) - Date.now();
+const liveParts = [...document.querySelectorAll("[data-live]")];
+const lastSent = new Map(liveParts.map((part) => [part.id, part.innerHTML]));
 
 function tick() {
   for (const clock of document.querySelectorAll("time[data-countdown]")) {
@@ -16,37 +21,49 @@ function tick() {
   }
 }
 
-function markOwnTeam() {
-  const { team } = document.querySelector("main").dataset;
-  for (const cell of document.querySelectorAll("td.name")) {
-    cell.parentElement.classList.toggle("own", cell.textContent === team && !!cell.parentElement.querySelector(".place"));
+// Spares the visitor an upload that the team's limits would refuse.
+function mindLimits() {
+  const form = document.getElementById("upload");
+  const kind = form?.elements.mode.value === "leaderboard" ? "ranked" : "unranked";
+  if (form) form.querySelector("button").disabled = !!document.querySelector(`[data-limit=${kind}]`);
+}
+
+function personalise() {
+  for (const time of document.querySelectorAll("time[data-local]")) {
+    time.textContent = new Date(time.dateTime).toLocaleString(undefined, LOCAL_TIME);
   }
+  for (const cell of document.querySelectorAll(".place + td.name")) {
+    cell.parentElement.classList.toggle("own", cell.textContent === main.dataset.team);
+  }
+  document.querySelector("#offline time").textContent = new Date().toLocaleTimeString();
+  mindLimits();
+  tick();
 }
 
 async function refresh() {
-  const response = await fetch(location.href, { headers: { Accept: "text/html" } });
+  const response = await fetch(location.href, { headers: { Accept: "text/html" }, signal: AbortSignal.timeout(PATIENCE_MS) });
   if (response.redirected) return location.replace(response.url);
-  if (!response.ok) throw new Error(response.statusText);
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-  for (const part of document.querySelectorAll("[data-live]")) {
+  const state = fresh.querySelector("main")?.dataset.state;
+  if (response.status >= 500 || !state) throw new Error(response.statusText);
+  if (state !== main.dataset.state) return location.reload();
+  for (const part of liveParts) {
     const html = fresh.getElementById(part.id)?.innerHTML;
     // An unchanged part keeps its selection, focus and scroll position.
     if (html !== undefined && html !== lastSent.get(part.id)) part.innerHTML = html;
     lastSent.set(part.id, html);
   }
-  tick();
-  markOwnTeam();
+  personalise();
 }
 
 async function keepCurrent() {
-  const notice = document.getElementById("offline");
-  for (const part of document.querySelectorAll("[data-live]")) lastSent.set(part.id, part.innerHTML);
-  markOwnTeam();
-  while (lastSent.size) {
+  while (liveParts.length) {
     await new Promise((wake) => setTimeout(wake, lastSent.has("waiting") ? WAITING_REFRESH_MS : REFRESH_MS));
-    if (!document.hidden) notice.hidden = await refresh().then(() => true, () => false);
+    if (!document.hidden) document.body.classList.toggle("is-stale", await refresh().then(() => false, () => true));
   }
 }
 
+document.addEventListener("change", mindLimits);
 setInterval(tick, 250);
+personalise();
 keepCurrent();

@@ -1,0 +1,28 @@
+"""`rejudge` judges an author's source once. This gives the judgement to each submission of that source."""
+
+from kernelcup.model.options import Choices
+from kernelcup.model.run import Run, Verdict
+from kernelcup.results.scoring import lent_run
+from kernelcup.results.store import Store, Summary
+
+
+def share_judgement(store: Store, run: Run, began: str) -> None:
+    """A run that was judged since `began` replaces theirs. An older one goes to those that have none."""
+    if not run.verdict.is_judgement:
+        return
+
+    def is_current(other: Summary) -> bool:
+        is_same_judge = (other.task_version, other.device) == (run.task_version, run.environment.device)
+        if not is_same_judge or other.altered or not Verdict(other.verdict).is_judgement:
+            return False
+        is_same_board = not other.ranked or other.timing_method == run.environment.timing_method
+        return other.created >= run.created or (run.created < began and is_same_board)
+
+    with store.database.transaction():
+        twins = store.twins(run)
+        current = {other.submission for other in twins if is_current(other)}
+        for submission, run_id in {
+            other.submission: other.id for other in twins if not other.altered
+        }.items():
+            if submission not in current:
+                store.save(lent_run(run, store.load(run_id).as_submission(), Choices()))
