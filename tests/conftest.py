@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 
 from kernelcup import Judge, Options
-from support import BLEND, HAS_GPU
+from support import BLEND, BROWSER, HAS_GPU
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
@@ -55,6 +55,29 @@ def judge(judge_on):
         return judge_on(device).run(source, Options(**options), task=task)
 
     return run
+
+
+@pytest.fixture(scope="module")
+def playwright():
+    """Playwright runs an event loop in this thread for as long as it is open, so no other module has it."""
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=25_000)
+    with sync_playwright() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def chromium(playwright):
+    if BROWSER is None:
+        pytest.skip("there is no Chromium")
+    return playwright.chromium.launch(executable_path=BROWSER)
+
+
+@pytest.fixture
+def page(chromium):
+    with chromium.new_context(timezone_id="Asia/Tokyo", locale="en-GB") as context:
+        yield context.new_page()
 
 
 @pytest.fixture

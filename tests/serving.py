@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import tomllib
+from concurrent.futures import Future
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -15,12 +16,18 @@ import httpx
 import msgspec
 import psutil
 import uvicorn
+from click.testing import CliRunner
 
+from kernelcup.api import Capacity
+from kernelcup.cli.main import kernelcup
+from kernelcup.contest.finals import Final
 from kernelcup.contest.reading import read_contest
 from kernelcup.contest.roster import Roster
 from kernelcup.contest.service import Service
 from kernelcup.formats.catalog import find_task
 from kernelcup.model.options import Limits
+from kernelcup.model.run import Verdict
+from kernelcup.model.submission import now
 from kernelcup.results.store import Store
 from kernelcup.server import hosting
 from kernelcup.server.app import make_app
@@ -91,6 +98,9 @@ class Visitor(httpx.Client):
         order = {"task": "blend", "entry": entry, "choices": {"mode": mode}}
         return self.post("/api/submissions", content=msgspec.json.encode(order))
 
+    def sign_in(self, token):
+        assert self.post("/sign-in", data={"token": token}).is_redirect
+
     def verdict(self, number):
         return wait_until(lambda: (status := self.read(f"/api/submissions/{number}"))["run"] and status)
 
@@ -114,6 +124,58 @@ def laptop(*words, token="", expect=0):
     )
     assert result.returncode == expect, result.stdout + result.stderr
     return result
+
+
+def command(*words, expect=0):
+    """The command line in this process, for the tests that call it too often to start one each time."""
+    result = CliRunner().invoke(kernelcup, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == expect, result.output
+    return result
+
+
+def command_json(*words):
+    return json.loads(command(*words, "--json", "-").stdout)
+
+
+class ScriptedJudge:
+    """Gives each entry the score that a function of its submission says, and fails it for None."""
+
+    capacity = Capacity(["Some GPU"], on_gpu=True, device_count=1, width=1)
+
+    def __init__(self, score_of=lambda submission: 100.0):
+        self._score_of = score_of
+
+    def submit(self, submission, options, task):
+        future = Future()
+        future.set_result(judged(submission, task, self._score_of(submission)))
+        return future
+
+
+def judged(submission, task, score_us, verdict=Verdict.WRONG_ANSWER):
+    failure = {} if score_us else {"verdict": verdict, "ranked": False, "benchmarks": ()}
+    known = {"submission": submission.id, "received": submission.received, "entry": submission.entry}
+    fields = {"task": task.name, "task_version": task.version, "created": now(), **known, **failure}
+    return make_run(score_us, submission.entry.author, **fields)
+
+
+def publish_final(score_of=lambda submission: 100.0):
+    with Store(STORE, writing=True) as store:
+        final = Final(read_contest(CONTEST), store)
+        final.publish(list(final.judge(ScriptedJudge(score_of), Limits(), again=True)))
+
+
+def sign_in(page, url, token):
+    if url:
+        page.goto(f"{url}/sign-in")
+    page.get_by_label("Token").fill(token)
+    page.get_by_role("button", name="Sign in").click()
+    page.wait_for_load_state()
+
+
+def send(page, source, name="mine.py"):
+    content = source if isinstance(source, bytes) else source.encode()
+    page.locator("[type=file]").set_input_files({"name": name, "mimeType": "text/plain", "buffer": content})
+    page.get_by_role("button", name="Send").click()
 
 
 def teams(visitor):
@@ -158,16 +220,16 @@ def _announced_url(process):
 
 
 @contextlib.contextmanager
-def server_thread(judge, judging=True, **settings):
-    """Without `judging`, submissions are queued and stay so."""
+def server_thread(judge=None, judging=True, **settings):
+    """Without a judge, or without `judging`, submissions are queued and stay so."""
     contest = read_contest(write_contest(**settings))
     with Store(STORE, writing=True) as store, hosting.listen("127.0.0.1", 0) as listener:
         store.database.read_beside_writes()
-        service = Service(contest, store, judge, Limits())
+        service = Service(contest, store, judge or ScriptedJudge(), Limits())
         server = uvicorn.Server(uvicorn.Config(make_app(service), log_level="warning"))
         thread = threading.Thread(target=server.run, args=[[listener]])
         with contextlib.ExitStack() as stack:
-            if judging:
+            if judge and judging:
                 service.dispatcher.start()
                 stack.callback(service.dispatcher.close)
             thread.start()

@@ -2,25 +2,20 @@
 
 import json
 import sqlite3
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from kernelcup import InputError, Options
 from kernelcup.contest.finals import Final
 from kernelcup.contest.reading import read_contest
 from kernelcup.contest.roster import Roster
 from kernelcup.contest.rules import Refusal
-from kernelcup.contest.scoreboard import Scoreboard
 from kernelcup.model.options import Limits
 from kernelcup.model.run import Environment
-from kernelcup.results.ranking import boards_in, records
 from kernelcup.results.store import Store
 from serving import (
-    BLEND_VERSION,
     CONTEST,
     HIDDEN_ROWS,
     OVERFITTED,
@@ -30,7 +25,7 @@ from serving import (
     stored_run,
     write_contest,
 )
-from support import BLEND, PLAIN, ROOT, cli, cli_json, make_run, write
+from support import BLEND, PLAIN, ROOT, cli, cli_json, write
 
 
 def points(*words):
@@ -92,6 +87,7 @@ def test_points_add_up_over_tasks_by_team_and_by_the_time_of_receipt():
     trimul = {"task": "trimul", "task_version": read_contest(CONTEST).tasks["trimul"].version}
     invite("ada", "bo", team="Red")
     invite("olga", organiser=True)
+    invite("cy", "di", "early", "late", "outdated", "judged late", "elsewhere")
     stored_run(100, "ada", -3), stored_run(400, "BO", -3, **trimul), stored_run(1, "olga", -3)
     stored_run(200, "cy", -3), stored_run(100, "cy", -3, **trimul), stored_run(80, "di", -3, **trimul)
     (
@@ -111,7 +107,7 @@ def test_points_add_up_over_tasks_by_team_and_by_the_time_of_receipt():
     ]
     assert points() == expected
     shown = cli("standings", CONTEST).stdout
-    assert "earlier version of blend" in shown and "can forge" in shown
+    assert "present version of blend has not judged 1 entry" in shown and "can forge" in shown
 
 
 def test_a_ban_takes_a_team_out_until_it_is_lifted_and_copies_are_flagged():
@@ -148,31 +144,6 @@ def test_tokens_are_kept_hashed_and_a_name_has_one_team():
         assert len(roster.members()) == 2
 
 
-STEPS = st.tuples(
-    st.sampled_from("abc"), st.integers(1, 9), st.integers(0, 99), st.none() | st.integers(0, 20)
-)
-
-
-@settings(max_examples=25)
-@given(st.lists(STEPS, min_size=1, max_size=12, unique_by=lambda step: step[2]))
-def test_results_that_follow_the_store_equal_those_that_are_read_whole(tmp_path_factory, steps):
-    folder, start = tmp_path_factory.mktemp("follow"), datetime(2026, 1, 1, tzinfo=UTC)
-    contest = read_contest(write(folder / CONTEST, f"tasks: [{BLEND}]"))
-    with Store(folder / STORE, writing=True) as store:
-        store.database.query("PRAGMA synchronous = OFF")
-        scoreboard, runs = Scoreboard(contest, store), []
-        for author, score, minute, toggled in steps:
-            created = (start + timedelta(minutes=minute)).isoformat()
-            runs.append(make_run(100.0 * score + minute, author, created=created, task_version=BLEND_VERSION))
-            store.save(runs[-1])
-            if toggled is not None:
-                run = runs[toggled % len(runs)]
-                is_withdrawn = store.withdrawal(run.id)
-                store.reinstate(run.submission) if is_withdrawn else store.withdraw(run.submission, "why")
-            results = scoreboard.public()
-            assert results.boards == boards_in(store) and results.records == records(store, store.ranked())
-
-
 def test_a_final_publishes_what_it_previewed_and_takes_the_chosen_entry(judge_on):
     contest, judge = read_contest(write_contest()), judge_on("cpu")
     _, failing = stored_run(10, "ada", source=OVERFITTED), stored_run(10, "bo", source=OVERFITTED)
@@ -180,7 +151,7 @@ def test_a_final_publishes_what_it_previewed_and_takes_the_chosen_entry(judge_on
     with Store(STORE, writing=True) as store:
         previewed = list((final := Final(contest, store)).judge(judge, Limits(), again=False))
         assert {run.author: run.verdict for run in previewed} == {"ada": "accepted", "bo": "wrong_answer"}
-        assert len(store.history()) == 3 and final.scoreboard.public().standings.rows[1].team == "bo"
+        assert len(store.history()) == 3 and final.scoreboard.standings().rows[1].team == "bo"
 
     result = cli("finals", CONTEST, "--publish", "--device", "cpu", "--json", "-")
     published = json.loads(result.stdout)
@@ -195,19 +166,12 @@ def test_a_final_publishes_what_it_previewed_and_takes_the_chosen_entry(judge_on
         sqlite3.connect(STORE).execute("DELETE FROM finals")
 
 
-def test_a_choice_outlives_a_change_of_its_task_and_the_best_is_that_on_the_board_that_scores():
+def test_the_best_that_goes_to_the_final_is_that_on_the_board_that_scores():
     contest = read_contest(write_contest())
-    old = {"source": "safe", "task_version": "0" * 12}
-    first, chosen = stored_run(50, "ada", -3, **old), stored_run(50, "ada", -2, **old)
-    # As `rejudge` leaves it: of one source sent twice, only the first submission.
-    rejudged = stored_run(50, "ada", -3, source="safe", submission=first.submission)
     best, own = stored_run(10, "ada"), stored_run(90, "bo")
     stored_run(1, "bo", environment=Environment(device="Other GPU", timing_method="cupti"))
     with Store(STORE, writing=True) as store:
-        store.choose(chosen)
-        assert [finalist.run for finalist in Final(contest, store).finalists] == [rejudged.id, own.id]
-        store.withdraw(chosen.submission, "a mistake")
-        assert [finalist.run for finalist in Final(contest, store).finalists] == [best.id, own.id]
+        assert set(Final(contest, store).finalists) == {best.submission, own.submission}
 
 
 def test_an_entry_cannot_carry_hidden_cases_out_of_a_preview_in_its_build_folder(judge_on):

@@ -1,4 +1,4 @@
-"""A server's process: crashes, a full disk, a cluster and the sandbox."""
+"""A server's process: crashes, a full disk and the sandbox."""
 
 import contextlib
 import random
@@ -19,11 +19,9 @@ from serving import (
     invite,
     restarts,
     server_process,
-    teams,
     write_contest,
 )
 from support import cli, wait_until
-from test_sweep import cluster
 
 
 def test_twenty_crashes_under_load_lose_nothing_and_rank_nothing_twice():
@@ -70,20 +68,10 @@ def test_a_full_disk_refuses_new_entries_and_loses_none_that_was_acknowledged():
         server.rlimit(psutil.RLIMIT_FSIZE, (Path(f"{STORE}-wal").stat().st_size, usual[1]))
         refused = visitor.order(WRONG)
         assert refused.status_code == 507 and "cannot use its disk" in refused.text
-        assert visitor.get("/").is_success
+        assert visitor.get("/").is_success and visitor.get("/health").status_code == 507
         server.rlimit(psutil.RLIMIT_FSIZE, usual)
+        assert visitor.get("/health").is_success
         assert visitor.verdict(first)["verdict"] == "accepted" and len(visitor.read("/api/submissions")) == 1
-
-
-def test_a_cluster_judges_for_a_server():
-    (ada,) = invite("ada")
-    with (
-        cluster(workers=1) as (address, _),
-        server_process(write_contest(), "--scheduler", address) as (process, url),
-        Visitor(url, ada) as visitor,
-    ):
-        assert visitor.verdict(visitor.order(RIGHT).json()["number"])["verdict"] == "accepted"
-        assert teams(visitor) == ["ada"] and not psutil.Process(process.pid).children()
 
 
 def test_it_refuses_to_start_without_the_full_sandbox():

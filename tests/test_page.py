@@ -45,12 +45,14 @@ def test_a_browser_shows_the_board_its_charts_and_its_sources_as_text(page, tmp_
     assert "<title>kernelcup leaderboards</title>" in document
     elements = re.sub(r'title="[^"]*"', "", document)
     assert "<script" not in elements and "<img" not in elements
-    assert re.findall(r"<pre>(.*?)</pre>", elements)[1:] == ["fourth", "second"]
+    assert re.findall(r">(\w+)</span>\s*</code></pre>", elements)[-2:] == ["fourth", "second"]
     cases, record = document.split('class="chart cases"')[1].split('class="chart record"')
     assert (cases.count('class="dot'), record.count('class="dot')) == (3, 2)
 
 
-def test_an_empty_store_gives_a_page_that_says_so():
+def test_an_empty_store_gives_a_page_that_says_so_and_a_missing_one_an_error(tmp_path):
+    assert "no store typo.db" in cli("report", "--html", "-", "--store", "typo.db", expect=2).stderr
+    Store(tmp_path / "kernelcup.db", writing=True).close()
     assert "No run has been ranked yet" in cli("report", "--html", "-").stdout
 
 
@@ -60,7 +62,7 @@ def test_top_and_no_sources_cut_the_page(page):
     top = cli("report", "--html", "-", "--top", 2).stdout
     assert "fourth" in top and "second" not in top and "and 1 more" in top
     bare = cli("report", "--html", "-", "--no-sources").stdout
-    assert "<pre>" not in bare and '"name">bo<' in bare
+    assert "<pre>" not in bare and "<bdi>bo<" in bare
 
 
 @pytest.mark.parametrize("tasks", [2, 600])

@@ -56,7 +56,10 @@ def test_a_store_its_export_and_its_json_open_whole(number):
     boards = in_one_order(json.loads((folder / "board.json").read_text()))
 
     def is_whole(*words):
-        runs, shown = lines(cli("export", *words).stdout), in_one_order(cli_json("leaderboard", *words))
+        runs, shown = (
+            lines(cli("export", *words).stdout),
+            in_one_order(cli_json("leaderboard", "--ignore-contest", *words)),
+        )
         return contains(runs, exported) and contains(shown, boards)
 
     assert is_whole() and STORE.read_bytes() == original
@@ -107,7 +110,10 @@ def test_a_contest_keeps_its_tokens_bans_choices_and_final():
     shutil.copy(folder / "store.sqlite", STORE), shutil.copytree(BLEND, "tasks/blend")
     write("tasks/blend/task.yml", (BLEND / "task.yml").read_text().replace("16", "17"))
     write("contest.yml", (folder / "contest.yml").read_text())
-    assert contains(cli_json("standings", "contest.yml"), json.loads((folder / "standings.json").read_text()))
+    released = json.loads((folder / "standings.json").read_text())
+    assert contains(cli_json("standings", "contest.yml")["rows"], released["rows"])
+    del released["identical"]
+    assert contains(cli_json("standings"), released | {"notices": []})
     (invited,) = json.loads((folder / "invited.json").read_text())["invited"]
     with Store(STORE, writing=True) as store:
         assert Roster(store).member(invited["token"]).team.name == "Red" and len(store.chosen()) == 1

@@ -59,7 +59,7 @@ def test_a_contest_from_invitation_to_published_final():
         def everything():
             runs = [f"/runs/{run['id']}" for run in own.read("/api/runs")["runs"]]
             paths = ["/api/tasks", "/api/boards?all=1", "/leaderboards", *(f"/api{path}" for path in runs)]
-            own.cookies["kernelcup_token"] = bo
+            own.sign_in(bo)
             return "".join(own.get(path).raise_for_status().text for path in [*paths, *runs, "/tasks/blend"])
 
         hidden = (f"rows={HIDDEN_ROWS}", f'"rows":{HIDDEN_ROWS}')
@@ -127,7 +127,8 @@ def test_each_route_without_a_token_and_with_another_teams(cpu):
         names = {"name": "blend", "board": "blend", "gpu": "H100", "mode": "test", "number": 1, "run": ranked}
         for column, token in enumerate([None, bo]):
             with Visitor(url, token) as visitor:
-                visitor.cookies.update({"kernelcup_token": token} if token else {})
+                if token:
+                    visitor.sign_in(token)
                 for route, codes in expected.items():
                     method, path = route.format(change="withdraw", **names).split()
                     answer = visitor.request(method, path, json={"reason": "spite"})
@@ -145,7 +146,7 @@ def test_nothing_is_offered_before_the_start_except_to_an_organiser(cpu):
             assert "blend" not in entrant.get(path).text
         with Visitor(url, olga) as organiser:
             assert organiser.order(RIGHT).is_success and organiser.read("/api/queue")[0]["team"] == "olga"
-            organiser.cookies["kernelcup_token"] = olga
+            organiser.sign_in(olga)
             assert (
                 "/tasks/blend" in organiser.get("/organiser").text and "blend" not in organiser.get("/").text
             )

@@ -2,8 +2,7 @@
 
 import re
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from kernelcup.contest.finals import Final
 from kernelcup.contest.reading import read_contest
@@ -18,32 +17,19 @@ from serving import (
     hours_from_now,
     invite,
     server_thread,
+    sign_in,
     stored_run,
 )
-from support import BLEND, BROWSER, PLAIN
-
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="there is no Chromium")
+from support import BLEND, PLAIN
 
 MARKUP = "<img src=x onerror=alert(1)>"
+RIVAL = "a rival with a name that is far too long for any column"
 WIDTHS = (1440, 360)
-PATIENCE_MS = 60_000
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=PATIENCE_MS)
-        yield playwright.chromium.launch(executable_path=BROWSER).new_page()
-
-
-def sign_in(page, url, token):
-    page.goto(f"{url}/sign-in")
-    page.get_by_label("Token").fill(token)
-    page.get_by_role("button", name="Sign in").click()
 
 
 def test_an_entrant_and_an_organiser_use_every_page(page, judge_on):
     (ada,), (olga,) = invite("ada", team=MARKUP), invite("olga", organiser=True)
+    invite(RIVAL)
     requested, complaints = [], []
     page.on("request", lambda request: requested.append(request.url))
     page.on("pageerror", lambda error: complaints.append(error))
@@ -52,7 +38,7 @@ def test_an_entrant_and_an_organiser_use_every_page(page, judge_on):
         page.goto(url)
         expect(page.locator("#results")).to_contain_text("No run has been ranked yet")
         expect(page.locator(".clock time")).to_have_text(re.compile(r"1d 05:5\d:\d\d"))
-        stored_run(5e6, "a rival with a name that is far too long for any column " * 99)
+        stored_run(5e6, RIVAL)
         expect(page.locator(".standings")).to_contain_text("a rival")
 
         sign_in(page, url, "not a token")
@@ -63,7 +49,7 @@ def test_an_entrant_and_an_organiser_use_every_page(page, judge_on):
             {"name": "mine.py", "mimeType": "", "buffer": source.encode()}
         )
         page.get_by_role("button", name="Send").click()
-        expect(page.locator(".hero .pill")).to_have_text("accepted")
+        expect(page.locator(".hero .pill.good")).to_have_text("accepted")
         page.get_by_role("button", name="Choose for the final").click()
         expect(page.locator(".notice.cold")).to_contain_text("has chosen this entry")
         run_page = page.url
@@ -76,7 +62,7 @@ def test_an_entrant_and_an_organiser_use_every_page(page, judge_on):
         page.get_by_role("button", name="Sign out").click()
         assert page.goto(run_page).status == 401
         sign_in(page, url, olga)
-        expect(page.locator("#queue")).to_contain_text("mine.py")
+        expect(page.locator("#list")).to_contain_text("mine.py")
         for path in (
             "",
             "tasks/blend",
@@ -94,9 +80,9 @@ def test_an_entrant_and_an_organiser_use_every_page(page, judge_on):
         page.get_by_text("Take it off the board").click()
         page.get_by_label("Reason").fill(MARKUP)
         page.get_by_role("button", name="Withdraw").click()
-        expect(page.locator(".notice.bad")).to_contain_text(MARKUP)
+        expect(page.locator("main .notice.bad")).to_contain_text(MARKUP)
         page.get_by_role("button", name="Reinstate").click()
-        expect(page.locator(".notice.bad")).to_have_count(0)
+        expect(page.locator("main .notice.bad")).to_have_count(0)
         page.goto(f"{url}/docs")
         page.get_by_text("/api/boards").click()
         expect(page.locator(".opblock-body")).to_contain_text("score_us")
@@ -104,7 +90,7 @@ def test_an_entrant_and_an_organiser_use_every_page(page, judge_on):
 
 
 def test_a_published_final_on_a_phone(page, judge_on):
-    (ada,), judge = invite("ada"), judge_on("cpu")
+    (ada, _), judge = invite("ada", "bo"), judge_on("cpu")
     stored_run(30, "ada", -3, source=OVERFITTED), stored_run(20, "bo", -2, source=PLAIN.read_text())
     page.set_viewport_size({"width": min(WIDTHS), "height": 800})
     with server_thread(judge, judging=False) as url, Store(STORE, writing=True) as store:

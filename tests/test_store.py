@@ -14,11 +14,10 @@ import pytest
 from msgspec.structs import replace
 
 from kernelcup import Verdict
+from kernelcup.cli.boards import show_standing
 from kernelcup.model.run import Environment
-from kernelcup.report.runs import show_standing
 from kernelcup.report.terminal import Terminal
 from kernelcup.results import schema
-from kernelcup.results.ranking import board_for, boards_in
 from kernelcup.results.store import Store
 from support import BLEND, PLAIN, ROOT, RUNNER, cli, cli_json, make_run, write
 
@@ -77,8 +76,7 @@ def test_a_board_has_each_authors_best_and_close_scores_share_a_rank():
 def test_an_author_is_told_why_a_slower_score_shares_the_lead(score_us, place, capsys):
     run = make_run(score_us, "bo")
     fill(make_run(100, "ada"), run)
-    with Store(STORE) as store:
-        show_standing(Terminal(), run, board_for(run, boards_in(store)))
+    show_standing(Terminal(), run, STORE)
     assert f"bo holds {place}" in capsys.readouterr().out
 
 
@@ -278,4 +276,4 @@ def test_an_output_that_cannot_be_finished_leaves_the_old_file(words):
 
 
 def test_reading_creates_no_store():
-    assert cli_json("leaderboard") == {"boards": []} and not STORE.exists()
+    assert cli_json("leaderboard")["boards"] == [] and not STORE.exists()

@@ -33,7 +33,7 @@ RESERVE_BYTES = 64 << 20
 COMMAND_CHARACTERS = 2000
 METADATA_BYTES = 16 << 10
 # The boards of one answer share this many rows. Teams' bests are in memory, and all runs must be read.
-BEST_ROWS, EVERY_RUN_ROWS, FEWEST_ROWS = 5000, 200, 10
+BEST_ROWS, EVERY_RUN_ROWS, FEWEST_ROWS = 5000, 100, 10
 
 
 class Service:

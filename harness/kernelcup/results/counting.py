@@ -49,7 +49,8 @@ EXCLUSION = f"""CASE
     WHEN :with_teams AND author_key IN (SELECT name_key FROM names WHERE banned_for NOTNULL) THEN 'banned'
     WHEN :with_teams AND author_key IN (SELECT name_key FROM names WHERE is_organiser) THEN 'organiser'
     WHEN :with_teams AND EXISTS (SELECT 1 FROM members JOIN teams ON team = teams.key WHERE NOT is_organiser)
-        AND author_key NOT IN (SELECT key FROM members UNION SELECT team FROM members) THEN 'uninvited'
+        AND author_key NOT IN (SELECT key FROM members) AND author_key NOT IN (SELECT team FROM members)
+        THEN 'uninvited'
     WHEN :has_rules AND task NOT IN (SELECT key FROM json_each(:versions)) THEN 'other_task'
     WHEN received_s < :start_s THEN 'early'
     WHEN received_s > :deadline_s THEN 'late'

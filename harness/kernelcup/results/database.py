@@ -47,7 +47,7 @@ def back_up(path: Path, copy: Path) -> None:
     draft = copy.with_name(f".kernelcup-{new_id()}").absolute()
     try:
         with contextlib.closing(_connect(path.absolute())) as connection:
-            connection.execute("VACUUM INTO ?", [os.fsencode(draft)])
+            connection.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(draft)])
         with draft.open("rb") as written:
             os.fsync(written.fileno())
         draft.replace(copy)

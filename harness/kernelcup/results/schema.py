@@ -144,7 +144,10 @@ _RULES = [
         FROM last WHERE published > (SELECT max(created) FROM runs)""",
     # Every name that stands for a team: its own, and its members'.
     """CREATE VIEW names AS SELECT key AS name_key, * FROM teams
-        UNION SELECT members.key, teams.* FROM members JOIN teams ON team = teams.key""",
+        UNION ALL SELECT members.key, teams.* FROM teams CROSS JOIN members ON team = teams.key""",
+    "CREATE INDEX members_by_team ON members (team)",
+    "CREATE INDEX banned_teams ON teams (key) WHERE banned_for NOTNULL",
+    "CREATE INDEX organisers ON teams (key) WHERE is_organiser",
     "ALTER TABLE runs ADD COLUMN received_s REAL",
     *_changing(
         "runs",

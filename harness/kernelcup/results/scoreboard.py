@@ -223,20 +223,29 @@ class Scoreboard:
 
     def _read(self, authors: set[str] | None) -> bool:
         """Reads these authors' runs again, or everyone's, and tells whether a board may have changed."""
-        which = "TRUE" if authors is None else "author_key IN (SELECT value FROM json_each(:authors))"
-        rows = self._counting.query(
-            f"""SELECT json_array(author_key, task, task_version, device, timing_method), received_s, id
-                FROM runs INDEXED BY ranked_by_author
-                WHERE {which} AND (:task IS NULL OR task = :task COLLATE NOCASE) AND {COUNTS}
-                ORDER BY author_key, score_us, received_s""",
-            authors=as_text(authors),
-            task=self._task,
-        )
-        found: dict[str, list[Summary]] = {
-            key: [] for key in (self._improvements if authors is None else authors)
-        }
-        for run in sorted(self.store.summaries(improvements(rows)), key=lambda run: (run.received, run.id)):
+        # Most runs count, so it is far quicker to find the improvements first and ask about those alone.
+        candidates = self._improving(authors, "TRUE")
+        where = f"id IN (SELECT value FROM json_each(:ids)) AND NOT (+{COUNTS})"
+        query = f"SELECT author_key FROM runs WHERE {where}"
+        doubtful = {key for (key,) in self._counting.query(query, ids=as_text(candidates))}
+        runs = [run for run in self.store.summaries(candidates) if name_key(run.author) not in doubtful]
+        runs += self.store.summaries(self._improving(doubtful, COUNTS))
+        found = {key: list[Summary]() for key in (self._improvements if authors is None else authors)}
+        for run in sorted(runs, key=lambda run: (run.received, run.id)):
             found.setdefault(name_key(run.author), []).append(run)
         has_changed = any(runs != self._improvements.get(key, []) for key, runs in found.items())
         self._improvements |= found
         return has_changed
+
+    def _improving(self, authors: set[str] | None, condition: str) -> list[str]:
+        """Finds, among the ranked runs that meet a condition, those that once were their author's best."""
+        which = "TRUE" if authors is None else "author_key IN (SELECT value FROM json_each(:authors))"
+        rows = self._counting.query(
+            f"""SELECT json_array(author_key, task, task_version, device, timing_method), received_s, id
+                FROM runs INDEXED BY ranked_by_author WHERE ranked AND {which} AND {condition}
+                AND (:task IS NULL OR task = :task COLLATE NOCASE)
+                ORDER BY author_key, score_us, received_s""",
+            authors=as_text(authors),
+            task=self._task,
+        )
+        return list(improvements(rows))

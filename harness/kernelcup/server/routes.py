@@ -98,8 +98,13 @@ async def boards(
 @router.get("/api/standings", openapi_extra=_shape(Standings, needs_token=False))
 async def standings(request: Request, offset: Position = 0) -> Response:
     """The public standings: each team's points over all tasks, for up to 1,000 teams from `offset` on."""
-    whole = service_of(request).scoreboard.standings()
-    return as_json(replace(whole, rows=whole.rows[offset : offset + MOST_LISTED]))
+    scoreboard = service_of(request).scoreboard
+
+    def encoded() -> bytes:
+        whole = scoreboard.standings()
+        return msgspec.json.encode(replace(whole, rows=whole.rows[offset : offset + MOST_LISTED]))
+
+    return as_json(scoreboard.kept(("standings", scoreboard.phase(), offset), encoded))
 
 
 @router.post("/api/submissions", openapi_extra=_shape(Status, Upload))
