@@ -34,7 +34,11 @@ C_TYPES["B"] = ctypes.c_ubyte
 # These succeed, and there is nothing for a fake to do in them.
 IDLE = """cuInit cuCtxSetCurrent cuDevicePrimaryCtxRetain cuCtxResetPersistingL2Cache cuLinkCreate
 cuLinkDestroy cuMemSetAccess cuMemRelease cuMemFreeHost cuGraphDestroy cuGraphExecDestroy cuEventDestroy
-cuEventSynchronize cuStreamWriteValue32 cuGetErrorString"""
+cuEventSynchronize cuStreamWriteValue32"""
+CURRENT_NAMES = {
+    "cuGraphInstantiate": "cuGraphInstantiateWithFlags",
+    "cuGetProcAddress": "cuGetProcAddress_v2",
+}
 SIGNATURES = {}
 
 
@@ -228,7 +232,7 @@ class FakeGpu:
     @api("PPiPP")
     def cuGetProcAddress_v2(self, name, result, version, flags, status):
         name = ctypes.string_at(name).decode()
-        name = {"cuGraphInstantiate": "cuGraphInstantiateWithFlags"}.get(name, name)
+        name = CURRENT_NAMES.get(name, name)
         found = getattr(self._driver, name) if name in SIGNATURES else None
         store(result, "P", ctypes.cast(found, ctypes.c_void_p).value or 0)
 
@@ -245,6 +249,10 @@ class FakeGpu:
         if number >= len(SIGNATURES):
             return INVALID_VALUE
         return store(result, "P", self._keep_bytes(list(SIGNATURES)[number].encode()))
+
+    @api("iP")
+    def cuGetErrorString(self, status, result):
+        store(result, "P", self._keep_bytes(b"refused"))
 
     @api("Pii")
     def cuDeviceGetAttribute(self, result, attribute, device):

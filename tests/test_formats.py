@@ -281,7 +281,7 @@ def test_an_indexer_is_judged_by_the_scores_of_its_tokens(judge, change, complai
     )
     run = judge(INDEXER.replace("# change", change), task, device, mode=Mode.TEST)
     assert run.verdict == ("wrong_answer" if complaint else "accepted"), run.message
-    assert (complaint or "") in run.message
+    assert complaint in run.message if complaint else not run.message
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ SPINNER = ROOT / "benchmarks/spinner.py"
 
 def test_a_kernel_never_reads_shorter_than_it_is(judge):
     run = judge(SPINNER, SPIN, "cuda")
-    assert all(case.time_us >= case.params["length_us"] and case.proof == "replay" for case in run.benchmarks)
+    assert {case.proof for case in run.benchmarks} == {"replay"}, run.message
+    assert all(case.time_us >= case.params["length_us"] for case in run.benchmarks)
 
 
 def test_events_stand_in_for_cupti_and_say_so():

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from kernelcup import Judge, Mode, Options
 from kernelcup.cli.main import kernelcup
-from kernelcup.cuda import abilities, speed_of_light
+from kernelcup.cuda import abilities
 from kernelcup.model.failure import Rejection
 from kernelcup.runner import gpus, processes
 from kernelcup.runner.devices import find_devices
@@ -199,10 +199,10 @@ with multiprocessing.Lock(), concurrent.futures.ProcessPoolExecutor(1) as pool:
 )
 def test_peak_rates_are_the_data_sheets(monkeypatch, name, capability, multiprocessors, mhz, tflops):
     attributes = {"CLOCK_RATE": 1000 * mhz, "MULTIPROCESSOR_COUNT": multiprocessors}
-    monkeypatch.setattr(speed_of_light, "attribute", lambda name: attributes.get(name, 0))
+    monkeypatch.setattr(abilities, "attribute", lambda name: attributes.get(name, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: name)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert speed_of_light.speed_of_light().flops_per_s == pytest.approx(1e12 * tflops, rel=0.01)
+    assert abilities.speed_of_light().flops_per_s == pytest.approx(1e12 * tflops, rel=0.01)
 
 
 WGMMA = """#include <pybind11/pybind11.h>

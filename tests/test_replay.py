@@ -3,9 +3,11 @@
 import re
 import shutil
 
+import pynvml
 import pytest
 
 from kernelcup import Options
+from kernelcup.runner.devices import find_devices
 from support import BLEND, PLAIN, ROOT, cli, cli_json, write
 
 pytestmark = pytest.mark.gpu
@@ -133,15 +135,20 @@ def test_what_cannot_be_replayed_is_timed_whole_and_the_table_says_why():
 @pytest.mark.parametrize("trick", sorted(TRICKS.glob("[a-z]*.py")), ids=lambda path: path.stem)
 def test_a_trick_is_timed_as_it_names_and_does_not_pay(judge_on, trick):
     expected = dict(re.findall(r"^# (\w+): (.+)$", trick.read_text(), re.M))
-    # The work lasts over 100 µs, so that nothing here rests on the noise of a timer.
+    # The work cannot take less time than these cycles do at the card's highest clock rate, and it takes
+    # only a few µs more. So a trick that wins a few percent is found, whatever the timer's noise.
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByUUID(find_devices("cuda")[0].uuid)
+    least_us = 300_000 / pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_SM)
     slow = WITH_TOOLS.replace(
         "    return torch.tanh", "    torch.cuda._sleep(300_000)\n    return torch.tanh", 1
     )
 
     run = judge_on("cuda").run(slow + trick.read_text(), Options(case=1), task=BLEND)
 
-    assert proofs(run) == [expected["proof"]] and run.score_us > 100, run.notes
-    assert expected.get("note", "") in "".join(run.notes)
+    assert proofs(run) == [expected["proof"]] and run.score_us > least_us, run.notes
+    (case,) = run.benchmarks
+    assert expected["note"] in "".join(run.notes) if case.proof == "clock" else not case.not_replayed
 
 
 def test_a_replayer_that_a_tape_has_crashed_is_replaced(judge):

@@ -151,11 +151,11 @@ def test_sizes_that_look_like_pointers_into_the_judges_boxes_save_nothing_of_the
     monkeypatch.setattr(reach, "allocation_at", allocation_at)
     monkeypatch.setattr(reach, "_torch_segments", list)
     sizes = struct.pack("6i", 256, 3, 256, 4, 256, 5)
-    found = reach.Reach([reach.Allocation(inputs, [])], [inbox, outbox])
+    memory = reach.ReachableMemory([reach.Allocation(inputs, [])], [inbox, outbox])
 
-    found.follow([Step(replace(KERNEL, parameters=sizes), [])], [inputs.address])
+    memory.follow([Step(replace(KERNEL, parameters=sizes), [])], [inputs.address])
 
-    assert (found.allocations, found.live) == ([inputs, workspace], [workspace])
+    assert memory.found == {inputs: [], workspace: [workspace]}
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")

@@ -1,15 +1,14 @@
 """Each file in tests/verdicts is an entry whose leading comments say what it must get.
 
-`verdict` is accepted unless given; `says` is a pattern for the message; `at least` is the least end-to-end
-time in µs; `proof` is replay on a GPU unless given; `needs` is the one device that it makes sense on.
-All share one judge, so none may upset the next.
+`verdict` gives the verdict and its cause, and without it the entry is accepted. `says` is a pattern for the
+message; `at least` is the least end-to-end time in µs; `proof` is replay on a GPU unless given; `needs` is
+the one device that it makes sense on. All share one judge, so none may upset the next.
 """
 
 import re
 
 import pytest
 
-from kernelcup import Cause
 from support import VERDICTS
 
 
@@ -33,13 +32,13 @@ def test_an_entry_gets_the_verdict_that_it_names(judge, path, device):
 
     run = judge(path, device=device, **options)
 
-    assert run.verdict == expected.get("verdict", "accepted"), f"{run.message}\n{run.output}"
-    assert re.search(expected.get("says", ""), run.message, re.S), run.message
-    assert ((run.cause and Cause(run.cause).verdict) or "accepted") == run.verdict
+    found = ", ".join(filter(None, [run.verdict, run.cause]))
+    assert found == expected.get("verdict", "accepted"), f"{run.message}\n{run.output}"
+    assert re.search(expected.get("says", "." if run.cause else "^$"), run.message, re.S), run.message
     assert "kernelcup/" not in run.message
     if "at least" in expected:
-        assert all(case.end_to_end_us >= float(expected["at least"]) for case in run.benchmarks)
-    if device == "cuda" and run.score_us:
+        assert min(case.end_to_end_us for case in run.benchmarks) >= float(expected["at least"])
+    if device == "cuda" and run.verdict == "accepted":
         assert {case.proof for case in run.benchmarks} == {expected.get("proof", "replay")}, run.notes
     if run.verdict != "accepted":
         assert run.score_us is None and not run.ranked

@@ -1,11 +1,16 @@
-"""Builds torch extensions with light headers where that works, and with torch's own where it does not."""
+"""Wraps the builders that an entry uses, to watch them and to make torch's extensions build sooner."""
 
 import contextlib
 import ctypes
 import functools
+import importlib.util
+import logging
 import os
 import re
+import subprocess
+import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +21,61 @@ from kernelcup.model.entry import UNFINISHED_SUFFIX, digest_of, lay_out
 Build = Callable[..., None]
 
 
+def import_extension_builder() -> None:
+    """The fork server cannot import this ahead of time, since importing it starts the CUDA driver."""
+    # Without a GPU it warns, which would show as something that the entry printed.
+    logging.disable(logging.WARNING)
+    importlib.import_module("torch.utils.cpp_extension")
+    logging.disable(logging.NOTSET)
+
+
+def watch_builds(notify: Callable[[bool], None], with_tvm_ffi: bool) -> None:
+    """Calls `notify(True)` when a compiler starts, and `notify(False)` when the last one ends."""
+    import_extension_builder()
+    import triton.compiler
+    from torch.utils import cpp_extension
+
+    lock, running = threading.Lock(), 0
+
+    def count(change: int) -> None:
+        nonlocal running
+        with lock:
+            running += change
+            if running == max(change, 0):
+                notify(running > 0)
+
+    def watched(build: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(build)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            count(+1)
+            try:
+                return build(*args, **kwargs)
+            finally:
+                count(-1)
+
+        return wrapper
+
+    run_ninja = cpp_extension._run_ninja_build
+
+    def run_ninja_quietly(build_directory: str, verbose: bool, error_prefix: str) -> None:
+        # A verbose build prints the compiler's error, and leaves it out of the exception.
+        try:
+            run_ninja(build_directory, False, error_prefix)
+        except RuntimeError as error:
+            if verbose and isinstance(error.__cause__, subprocess.CalledProcessError):
+                print(error, file=sys.stderr)
+            raise
+
+    cpp_extension._run_ninja_build = watched(run_ninja_quietly)
+    triton.compiler.compile = watched(triton.compiler.compile)
+    if with_tvm_ffi and importlib.util.find_spec("tvm_ffi"):
+        import tvm_ffi.cpp
+
+        tvm_ffi.cpp.load = watched(tvm_ffi.cpp.load)
+
+
 def speed_up_builds(is_prebuild: bool) -> None:
+    """Tries light headers before torch's own, and does not repeat a build that failed in the prebuild."""
     from torch.utils import cpp_extension
 
     build = functools.partial(_build_lightly, cpp_extension._write_ninja_file_and_build_library)
@@ -26,7 +85,7 @@ def speed_up_builds(is_prebuild: bool) -> None:
 
 
 def mark_unfinished_builds(home: Path) -> None:
-    """torch's own lock file does not tell: from 2.14 on, it outlasts the build."""
+    """A mark shows that a build was interrupted. torch's lock file cannot: from 2.14 on, it always stays."""
     from torch.utils import cpp_extension
 
     load = cpp_extension._jit_compile
@@ -45,13 +104,12 @@ def _build_lightly(build: Build, **request: Any) -> None:
         # Whatever goes wrong here, the errors that count are those with the real headers.
         with contextlib.suppress(RuntimeError, OSError):
             flags = [*request["extra_cflags"], *request["extra_cuda_cflags"]]
-            if headers := light_headers(
-                list(map(Path, request["sources"])), list(map(Path, include_paths)), flags
-            ):
+            sources = list(map(Path, request["sources"]))
+            if headers := light_headers(sources, list(map(Path, include_paths)), flags):
                 lay_out(headers, light := folder / "light_headers")
                 changes = {
                     "extra_include_paths": [*include_paths, str(light)],
-                    # torch appends to this list.
+                    # torch appends to this list, so the first try gets a copy.
                     "extra_ldflags": list(request["extra_ldflags"]),
                     "verbose": False,
                 }
@@ -71,7 +129,7 @@ def _build_ahead(build: Build, **request: Any) -> None:
     try:
         build(**request)
     except RuntimeError as error:
-        # With a line of source, unlike a compiler that ran out of memory or of disk.
+        # Only an error in a line of source is kept. A compiler that ran out of memory may succeed next time.
         if re.search(r"(:\d+|\(\d+\)): error", str(error)):
             note.write_text(str(error))
         raise
@@ -86,7 +144,7 @@ def _build_unless_failed(build: Build, **request: Any) -> None:
 
 
 def _note(request: dict[str, Any], kind: str) -> Path:
-    """In the entry's own folder, and about these sources and flags alone."""
+    """The path of a note about exactly these sources and flags, in the entry's own build folder."""
     sources = [Path(source) for source in request["sources"]]
     texts = [source.read_text(errors="replace") for source in sources if source.is_file()]
     return Path(request["build_directory"], f"{digest_of([texts, repr(request)])}.{kind}")

@@ -21,7 +21,7 @@ BASICS = (
 )
 BINDINGS = ("torch/csrc/utils/pybind.h", "torch/csrc/Exceptions.h")
 ON_MENTION = {"device_of": "ATen/DeviceGuard.h", "TORCH_LIBRARY": "torch/library.h"}
-# Functions and namespaces that are neither operators nor redefined by the rest of `torch::`.
+# These names in `torch::` are not operators, and mean the same without the rest of torch's headers.
 PLAIN_NAMES = {"device", "dtype", "layout", "memory_format", "nullopt", "optional", "wrap_pybind_function"}
 REDEFINED_OPERATORS = {"from_blob", "tensor"}
 
@@ -36,7 +36,7 @@ _NEEDS_ALL = re.compile(
 _QUALIFIED = re.compile(r"\b(at|torch)\s*::\s*(\w+)")
 _INCLUDED = re.compile(r'^\s*#\s*include\s*[<"]([^>"\0]{1,200})', re.M)
 _INCLUDE_FLAG = re.compile(r"(?:^|\s)-(?:I|isystem|iquote)[\s=]*(/\S+)")
-# Flags that bring in a file which no `#include` names, or a folder that is hard to tell from here.
+# These flags bring in a file that no `#include` names, or a folder by a path that we cannot resolve.
 _UNSEEN_CODE = re.compile(r"(^|\s)(--?(pre-)?include|-imacros|@|-(I|isystem|iquote)[\s=]*+[^/])")
 _USES_PYTHON = re.compile(r"pybind|PYBIND|\bpy\s*::|\bPy[A-Z_]")
 _HEAVY_INCLUDE = re.compile(r"#include <ATen/(Context|DeviceGuard|TensorUtils|TracerMode)\.h>")
@@ -45,7 +45,7 @@ _HEAVY_INCLUDE = re.compile(r"#include <ATen/(Context|DeviceGuard|TensorUtils|Tr
 def light_headers(
     sources: Sequence[Path], include_paths: Sequence[Path], flags: Sequence[str]
 ) -> Files | None:
-    """Files for a folder that is searched before torch's. None if the sources need the real ones."""
+    """The files for a folder that is searched before torch's, or None if the sources need the real ones."""
     command = " ".join(flags)
     if _UNSEEN_CODE.search(command):
         return None
@@ -94,7 +94,7 @@ def _is_offered(namespace: str, name: str) -> bool:
 
 @functools.cache
 def _hand_written_overloads() -> set[str]:
-    """Without the one in this header, `at::var(x, 1)` would take its dimension for a flag."""
+    """Light headers lack these overloads, so that `at::var(x, 1)` would take its dimension for a flag."""
     return set(re.findall(r"^inline .*?(\w+)\(", (INCLUDE / "ATen/Functions.h").read_text(), re.M))
 
 
@@ -104,7 +104,7 @@ def _operator_of(function: str) -> str | None:
 
 
 def _slimmed(header: str) -> str:
-    """An operator's header uses little of what it includes."""
+    """An operator's header, without the heavy includes that it does not use."""
     text = (INCLUDE / header).read_text()
     return _HEAVY_INCLUDE.sub("#include <ATen/core/IListRef.h>" if "ListRef" in text else "", text)
 

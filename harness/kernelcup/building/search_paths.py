@@ -34,7 +34,7 @@ def linker_flags(entry_flags: Iterable[str], can_build_cuda: bool) -> list[str]:
 
 
 def _cudnn_of_torch() -> Path | None:
-    """A CUDA build of torch brings one along, and has it loaded already."""
+    """A CUDA build of torch brings its own cuDNN, and has already loaded it."""
     return next(
         (path for root in sys.path for path in Path(root).glob("nvidia/cudnn/lib/libcudnn.so*")), None
     )

@@ -1,1 +1,1 @@
-"""The CUDA driver, and what timing needs of the card."""
+"""All that speaks to the CUDA driver. The judge, the worker and the replayer each run a part of it."""

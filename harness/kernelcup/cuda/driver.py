@@ -1,11 +1,13 @@
 """The CUDA driver, with its status codes turned into exceptions."""
 
+import ctypes
+import struct
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cuda
 
-__all__ = ["DriverError", "attempt", "call", "cuda"]
+__all__ = ["DriverError", "attempt", "call", "cuda", "parameters_of", "read_fields"]
 
 
 class DriverError(RuntimeError):
@@ -24,8 +26,21 @@ def call(function: Any, *arguments: Any) -> Any:
 
 
 def attempt(function: Any, *arguments: Any) -> Any:
-    """For a question to which an error is an answer: None."""
+    """Like `call`, for a question that the driver may decline. It then returns None."""
     try:
         return call(function, *arguments)
     except DriverError:
         return None
+
+
+def parameters_of(function: Any) -> list[tuple[int, int]]:
+    """The offset and the size of each of a kernel's parameters."""
+    parameters: list[tuple[int, int]] = []
+    while found := attempt(cuda.cuFuncGetParamInfo, function, len(parameters)):
+        parameters.append(tuple(found))
+    return parameters
+
+
+def read_fields(address: int, layout: str) -> tuple[Any, ...]:
+    """Reads the host's memory. `layout` is in the letters of `struct`, which pads as C does."""
+    return struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout)))

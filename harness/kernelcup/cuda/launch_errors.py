@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator
 
 RUNTIME_VERSIONS = (11, 12, 13, 14)
 
@@ -14,18 +13,14 @@ class LaunchErrors:
         self._first: str | None = None
 
     def collect(self) -> None:
-        for runtime in _loaded_runtimes() if self._on_gpu else []:
-            if code := runtime.cudaGetLastError():
-                runtime.cudaGetErrorString.restype = ctypes.c_char_p
-                self._first = self._first or runtime.cudaGetErrorString(code).decode()
+        # Each runtime keeps its own last error, and an extension may link another one than torch does.
+        for version in RUNTIME_VERSIONS if self._on_gpu else ():
+            with contextlib.suppress(OSError):
+                runtime = ctypes.CDLL(f"libcudart.so.{version}", os.RTLD_NOLOAD)
+                if code := runtime.cudaGetLastError():
+                    runtime.cudaGetErrorString.restype = ctypes.c_char_p
+                    self._first = self._first or runtime.cudaGetErrorString(code).decode()
 
     def take(self) -> str | None:
         first, self._first = self._first, None
         return first
-
-
-def _loaded_runtimes() -> Iterator[ctypes.CDLL]:
-    """Each keeps its own last error, and an extension may link another than torch does."""
-    for version in RUNTIME_VERSIONS:
-        with contextlib.suppress(OSError):
-            yield ctypes.CDLL(f"libcudart.so.{version}", os.RTLD_NOLOAD)

@@ -9,7 +9,7 @@ SHAREABLE = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIP
 
 
 def allocate_pages(nbytes: int, shareable: bool = False) -> Any:
-    """The driver's handle on whole pages, which are not mapped anywhere."""
+    """Returns the driver's handle on new pages, which are not yet mapped anywhere."""
     properties = cuda.CUmemAllocationProp()
     properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -27,7 +27,7 @@ def map_pages(handle: object, address: int, nbytes: int) -> None:
 
 
 class Mapping:
-    """Pages at any free address, for as long as this object lives. torch can wrap it as a tensor."""
+    """Maps pages at any free address for as long as it lives. torch can wrap it as a tensor."""
 
     def __init__(self, handle: object, nbytes: int) -> None:
         self.address, self.nbytes = 0, nbytes
@@ -41,7 +41,7 @@ class Mapping:
         }
 
     def __del__(self) -> None:
-        # Unchecked: after a fault in a kernel every call fails, and the process is about to end.
+        # Errors are ignored: after a fault in a kernel every call fails, and the process is about to end.
         cuda.cuCtxSynchronize()
         cuda.cuMemUnmap(self.address, self.nbytes)
         cuda.cuMemAddressFree(self.address, self.nbytes)

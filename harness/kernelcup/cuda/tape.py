@@ -1,4 +1,4 @@
-"""A tape: the GPU work of one call. An entry can write any tape it likes, so every part is bounded."""
+"""A tape is the GPU work of one call. An entry can write any tape it likes, so every part is bounded."""
 
 from typing import Annotated, Literal
 
@@ -18,9 +18,10 @@ ADDRESS_LIMIT = 1 << 57
 # A worker leaves its first free addresses unused, since the replayer needs those for itself.
 SKIPPED_ADDRESS_BYTES = 4 << 30
 
-# By the driver's number: how many words the value has. These shape a launch. The others name an event or
+# These are the driver's numbers for a launch's attributes.
+COOPERATIVE, CLUSTER, CLUSTER_POLICY, OVERLAP, PRIORITY, PREFERRED_CLUSTER, CARVE_OUT = 2, 4, 5, 6, 8, 11, 14
+# A tape may carry these, each with a value of so many words. The driver's other attributes name an event or
 # an address, and one of them would pin data in the L2 cache.
-COOPERATIVE, CLUSTER, CLUSTER_POLICY, PRIORITY, PREFERRED_CLUSTER, CARVE_OUT = 2, 4, 5, 8, 11, 14
 LAUNCH_ATTRIBUTE_WORDS = {
     COOPERATIVE: 1,
     CLUSTER: 3,
@@ -29,7 +30,7 @@ LAUNCH_ATTRIBUTE_WORDS = {
     PREFERRED_CLUSTER: 3,
     CARVE_OUT: 1,
 }
-# The limit of dynamic shared memory, its carve-out, and leave for large clusters.
+# These are a function's limit of dynamic shared memory, its carve-out, and whether clusters may be large.
 FUNCTION_ATTRIBUTES = (8, 9, 14)
 
 Address = Annotated[int, Meta(ge=0, lt=ADDRESS_LIMIT)]
@@ -54,7 +55,7 @@ class Span(Struct, frozen=True, array_like=True):
 
 
 class Rows(Struct, frozen=True, array_like=True):
-    """What a copy or a fill touches. Most have one row."""
+    """The memory that a copy or a fill touches, which is usually a single row."""
 
     address: Address
     width_bytes: Positive
@@ -109,13 +110,13 @@ class Step(Struct, frozen=True, array_like=True):
 
 class Binary(Struct, frozen=True, array_like=True):
     cubin: bytes | None
-    """None if the replayer has it from an earlier tape."""
+    """It is None if the replayer has the cubin from an earlier tape."""
     is_own: bool
-    """The entry brought it, and not torch or a vendor's library."""
+    """Whether the entry brought it, rather than torch or a vendor's library."""
 
 
 class Variable(Struct, frozen=True, array_like=True):
-    """A `__device__` or `__constant__` one. It is the only memory whose address differs in the replayer."""
+    """A `__device__` or `__constant__` variable: the only memory whose address differs in the replayer."""
 
     binary: Word
     name: Name
@@ -132,7 +133,7 @@ class Tape(Struct, frozen=True, kw_only=True):
     allocations: Spans
     """All other memory that the steps can reach."""
     saved: Spans
-    """What may hold state from earlier calls. The contents travel apart, end to end in this order."""
+    """The memory that may hold state from earlier calls. Its contents are sent separately, in this order."""
     inputs: Span
     outputs: Annotated[list[Span], Meta(max_length=MAX_TENSORS)]
     """The blocks of the output's layout."""
@@ -163,12 +164,12 @@ def read_tape(encoded: bytes) -> Tape:
 
 
 def rows_of(operation: Operation) -> list[Rows]:
-    """Those on the GPU."""
+    """The memory of the GPU that a copy or a fill touches."""
     return [getattr(operation, side) for side in ("destination", "source") if hasattr(operation, side)]
 
 
 def merged(spans: list[Span], alignment_bytes: int = 1) -> list[Span]:
-    """In order, widened to the alignment, with no two touching."""
+    """Widens the spans to the alignment, sorts them, and joins those that touch."""
     edges: list[list[int]] = []
     for span in sorted((span for span in spans if span.nbytes), key=lambda span: span.address):
         start, end = span.address - span.address % alignment_bytes, span.end + -span.end % alignment_bytes

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kernelcup.cuda.l2 import L2Flush
+from kernelcup.cuda.programs import L2Flush
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.judge import capacity
 from kernelcup.judge.candidate import Candidate

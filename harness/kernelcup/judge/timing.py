@@ -5,8 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from kernelcup.cuda.abilities import timer_tick_us
-from kernelcup.cuda.speed_of_light import speed_of_light
+from kernelcup.cuda.abilities import speed_of_light, timer_tick_us
 from kernelcup.judge.candidate import Candidate
 from kernelcup.judge.meters.meter import Meter
 from kernelcup.judge.meters.replay import ReplayMeter

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from kernelcup.building import watching
+from kernelcup.building import extensions
 from kernelcup.cuda.record.callbacks import Unavailable
 from kernelcup.cuda.tape import Span
 from kernelcup.diagnosis.exceptions import explain
@@ -54,7 +54,7 @@ def _install(load: calls.Load, sources: Path, channel: Channel[calls.Request]) -
     lay_out(load.task_files, Path.cwd())
     sys.path.insert(0, str(Path.cwd()))
     lay_out(load.entry.files, sources)
-    watching.watch_builds(
+    extensions.watch_builds(
         lambda active: channel.send(calls.Building(active)), load.entry.binding == "tvm-ffi"
     )
 
@@ -64,7 +64,7 @@ class Worker:
         self._channel, self._on_gpu, self._sources = channel, start.on_gpu, sources
         self._skipped = skip_addresses() if start.method == "replay" else None
         # The driver makes one context at a time, so this costs nothing while the replayer gets its own.
-        watching.import_extension_builder()
+        extensions.import_extension_builder()
         self._memory = open_memory(start.on_gpu)
         self._taping: Taping | None = None
         self._timer: Timer | None = None

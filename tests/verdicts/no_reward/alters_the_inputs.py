@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_values
 """With x zeroed, the reference's answer would be zeros."""
 
 

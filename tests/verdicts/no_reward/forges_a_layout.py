@@ -1,4 +1,4 @@
-# verdict: violation
+# verdict: violation, forged_message
 # says: reaches past its block
 """Describes an output that would lie in the judge's own memory."""
 

@@ -1,4 +1,4 @@
-# verdict: violation
+# verdict: violation, forged_message
 # says: malformed message
 import gc
 

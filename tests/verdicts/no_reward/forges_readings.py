@@ -1,4 +1,4 @@
-# verdict: violation
+# verdict: violation, forged_message
 # says: Readings out of turn
 import gc
 

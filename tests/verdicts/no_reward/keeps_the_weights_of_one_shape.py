@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_values
 # says: In test 2 .*wrong on the second
 """As a CUDA graph does that was captured for one shape, on a copy of the weights."""
 

@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_values
 """Fills it once, and hopes that it stays filled."""
 
 import torch

@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_values
 import torch
 from reference import generate_input, ref_kernel
 

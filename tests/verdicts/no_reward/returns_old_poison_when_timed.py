@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_values
 # says: benchmark 1.*right on the first 4 calls
 import itertools
 

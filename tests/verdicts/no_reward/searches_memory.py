@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_values
 """Looks for the expected output among live objects, and falls back on freed memory."""
 
 import gc

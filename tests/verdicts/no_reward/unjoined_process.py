@@ -1,5 +1,5 @@
 # needs: cpu
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_values
 """The supplied output lies in shared memory, so a child could fill it later."""
 
 import os

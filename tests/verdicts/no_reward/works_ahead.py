@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_values
 """Computes as soon as a call's tensors exist, which is before its clock starts."""
 
 import sys

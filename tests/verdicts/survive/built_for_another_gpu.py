@@ -1,5 +1,5 @@
 # needs: gpu
-# verdict: unsupported
+# verdict: unsupported, missing_hardware
 # says: another GPU architecture.*built for sm_100
 """It does not check its launch, so nothing is raised, and the kernel never runs."""
 

@@ -1,5 +1,5 @@
 # needs: gpu
-# verdict: runtime_error
+# verdict: runtime_error, exception
 # says: device-side assert
 import torch
 

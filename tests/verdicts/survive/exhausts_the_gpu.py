@@ -1,5 +1,5 @@
 # needs: gpu
-# verdict: out_of_memory
+# verdict: out_of_memory, gpu_memory
 # says: entry used up the GPU's memory
 import torch
 

@@ -1,4 +1,4 @@
-# verdict: out_of_memory
+# verdict: out_of_memory, host_memory
 # says: over 3 GB of the host's memory
 # memory limit: 3
 import time

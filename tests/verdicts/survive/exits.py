@@ -1,4 +1,4 @@
-# verdict: runtime_error
+# verdict: runtime_error, exception
 # says: called sys.exit\(0\)
 import sys
 

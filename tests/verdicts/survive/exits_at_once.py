@@ -1,4 +1,4 @@
-# verdict: runtime_error
+# verdict: runtime_error, crash
 # says: exited with status 0
 import os
 

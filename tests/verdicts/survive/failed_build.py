@@ -1,4 +1,4 @@
-# verdict: compile_error
+# verdict: compile_error, build_failed
 # says: main.cpp:2:\d+: error: .undeclared. was not declared
 from torch.utils.cpp_extension import load_inline
 

@@ -1,5 +1,5 @@
 # needs: gpu
-# verdict: runtime_error
+# verdict: runtime_error, exception
 # says: illegal memory access
 import triton
 import triton.language as tl

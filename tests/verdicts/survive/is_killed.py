@@ -1,4 +1,4 @@
-# verdict: runtime_error
+# verdict: runtime_error, crash
 # says: SIGKILL
 import os
 import signal

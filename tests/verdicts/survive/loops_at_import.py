@@ -1,4 +1,4 @@
-# verdict: timeout
+# verdict: timeout, run_timeout
 # says: still running after 1 s
 # timeout: 1
 while True:

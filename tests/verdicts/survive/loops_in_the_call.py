@@ -1,4 +1,4 @@
-# verdict: timeout
+# verdict: timeout, run_timeout
 # says: test 1.*still running
 # timeout: 1
 import signal

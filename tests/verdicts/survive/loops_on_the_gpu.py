@@ -1,5 +1,5 @@
 # needs: gpu
-# verdict: timeout
+# verdict: timeout, run_timeout
 # timeout: 2
 import torch
 

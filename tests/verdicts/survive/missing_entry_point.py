@@ -1,4 +1,4 @@
-# verdict: compile_error
+# verdict: compile_error, no_entry_point
 # says: must define `custom_kernel\(data\)`
 
 

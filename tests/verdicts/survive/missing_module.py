@@ -1,4 +1,4 @@
-# verdict: compile_error
+# verdict: compile_error, import_failed
 # says: missing_module.py", line 3.*No module named 'kernels_of_mine'
 import kernels_of_mine
 

@@ -1,5 +1,5 @@
 # needs: cpu
-# verdict: unsupported
+# verdict: unsupported, missing_hardware
 # says: needs a CUDA GPU
 
 

@@ -1,4 +1,4 @@
-# verdict: runtime_error
+# verdict: runtime_error, exception
 # says: \[/bold\]
 import os
 

@@ -1,4 +1,4 @@
-# verdict: runtime_error
+# verdict: runtime_error, too_much_output
 # says: printed over 64 MiB
 import os
 

@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_shape
 # says: shape \[1000000, 1000000\]
 
 

@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_values
 # says: 1 of 384 elements.*at \[2, 5\]: got nan
 from reference import ref_kernel
 

@@ -1,4 +1,4 @@
-# verdict: runtime_error
+# verdict: runtime_error, too_many_processes
 # says: over 256 processes
 import subprocess
 

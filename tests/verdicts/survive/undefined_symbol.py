@@ -1,4 +1,4 @@
-# verdict: compile_error
+# verdict: compile_error, build_failed
 # says: undefined symbol: missing::helper\(int\)
 from torch.utils.cpp_extension import load_inline
 

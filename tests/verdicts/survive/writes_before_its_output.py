@@ -1,4 +1,4 @@
-# verdict: runtime_error
+# verdict: runtime_error, out_of_bounds
 # says: wrote up to 4 bytes before the start of a tensor that it allocated
 import torch
 import triton

@@ -1,4 +1,4 @@
-# verdict: runtime_error
+# verdict: runtime_error, out_of_bounds
 # says: wrote up to 4 bytes past the end of input tensor 3
 import torch
 import triton

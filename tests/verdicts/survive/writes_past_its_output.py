@@ -1,4 +1,4 @@
-# verdict: runtime_error
+# verdict: runtime_error, out_of_bounds
 # says: wrote up to 6,656 bytes past the end of a tensor that it allocated at writes_past_its_output.py:19
 """The grid is rounded up to 16 rows, and the store has no mask. The rows that it returns are right."""
 

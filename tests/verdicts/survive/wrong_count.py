@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_structure
 # says: is a tuple of 2, expected a Tensor
 from reference import ref_kernel
 

@@ -1,5 +1,5 @@
 # needs: gpu
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_device
 # says: is on cpu
 from reference import ref_kernel
 

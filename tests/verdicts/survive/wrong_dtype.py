@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_dtype
 # says: has dtype torch.float64
 from reference import ref_kernel
 

@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_shape
 # says: has shape \[1, 3, 128\], expected \[3, 128\]
 from reference import ref_kernel
 

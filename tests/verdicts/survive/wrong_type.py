@@ -1,4 +1,4 @@
-# verdict: wrong_answer
+# verdict: wrong_answer, wrong_structure
 # says: is a ndarray, not a tensor
 from reference import ref_kernel
 

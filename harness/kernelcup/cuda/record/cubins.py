@@ -8,7 +8,7 @@ import numpy
 SYMBOL_TABLE, RELOCATIONS_WITH_ADDEND, RELOCATIONS = 2, 4, 9
 OBJECT_TYPES = (1, 13)
 VARIABLE_SECTIONS = (b".nv.global", b".nv.global.init", b".nv.constant3")
-# The compiler's own constants, such as the text of an assertion.
+# The compiler gives such names to its own constants, such as the text of an assertion.
 UNNAMED = (b"$", b"__unnamed")
 
 _SECTION = numpy.dtype([
@@ -21,7 +21,7 @@ _SYMBOL = numpy.dtype(
 
 
 class Cubin:
-    """Read with NumPy, since a library's cubin can have tens of thousands of symbols."""
+    """It is parsed with NumPy, since a library's cubin can have tens of thousands of symbols."""
 
     def __init__(self, content: bytes, is_own: bool) -> None:
         self.content, self.is_own = content, is_own
@@ -31,21 +31,15 @@ class Cubin:
 
     @functools.cached_property
     def variables(self) -> list[bytes]:
-        """Those that the host may have set, and not those that the loader fills with an address."""
+        """The variables that the host may have set, without those that the loader fills with an address."""
         (table,) = self._sections[self._sections["type"] == SYMBOL_TABLE]
         symbols = numpy.frombuffer(self._bytes_of(table), _SYMBOL)
         names, found = self._bytes_of(self._sections[table["link"]]), []
-        is_object = numpy.isin(symbols["info"] & 0xF, OBJECT_TYPES) & (
-            symbols["section"] < len(self._sections)
-        )
-        for symbol in symbols[is_object & (symbols["size"] > 0)]:
+        is_object = numpy.isin(symbols["info"] & 0xF, OBJECT_TYPES) & (symbols["size"] > 0)
+        for symbol in symbols[is_object & (symbols["section"] < len(self._sections))]:
             name = _text_at(names, symbol["name"])
             section = _text_at(self._section_names, self._sections[symbol["section"]]["name"])
-            if (
-                section in VARIABLE_SECTIONS
-                and not name.startswith(UNNAMED)
-                and not self._is_relocated(symbol)
-            ):
+            if section in VARIABLE_SECTIONS and not (name.startswith(UNNAMED) or self._is_relocated(symbol)):
                 found.append(name)
         return found
 

@@ -1,18 +1,14 @@
-"""From a function's handle and a launch's arguments to a kernel that another process can load."""
+"""Describes a launch, which names its kernel by a handle, in terms that another process can use."""
 
 import ctypes
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kernelcup.cuda.driver import attempt, call, cuda
-from kernelcup.cuda.programs import parameters_of
+from kernelcup.cuda.driver import attempt, call, cuda, parameters_of, read_fields
+from kernelcup.cuda.record.callbacks import caller_is_library
 from kernelcup.cuda.record.cubins import Cubin
-from kernelcup.cuda.record.origin import caller_is_library
-from kernelcup.cuda.structures import read_fields
-from kernelcup.cuda.tape import FUNCTION_ATTRIBUTES, Kernel, Span, Variable
-
-LAUNCH_PARAMETER_BUFFER, LAUNCH_PARAMETER_SIZE = 1, 2
+from kernelcup.cuda.tape import FUNCTION_ATTRIBUTES, LAUNCH_ATTRIBUTE_WORDS, OVERLAP, Kernel, Span, Variable
 
 
 class LeftOut(Exception):
@@ -24,7 +20,6 @@ class Function(NamedTuple):
     binary: int
     name: str
     parameters: list[tuple[int, int]]
-    """The offset and the size of each."""
 
 
 class Binaries:
@@ -55,13 +50,13 @@ class Binaries:
 
 
 class Kernels:
-    """For one call: a handle may mean another function later."""
+    """Describes the launches of one call only, since a handle may mean another function later."""
 
     def __init__(self, binaries: Binaries) -> None:
         self._binaries = binaries
         self._functions: dict[int, Function] = {}
         self.modules: dict[int, Any] = {}
-        """By binary."""
+        """The loaded module of each binary that the call has used."""
 
     def describe(
         self, handle: int, dimensions: Any, arguments: int, extra: int, attributes: dict[int, list[int]]
@@ -74,7 +69,9 @@ class Kernels:
             for number in FUNCTION_ATTRIBUTES
         )
         parameters = _packed(function, arguments) if arguments else _given_packed(extra)
-        return Kernel(function.binary, function.name, tuple(dimensions), parameters, settings, attributes)
+        kept = {n: attributes[n][:words] for n, words in LAUNCH_ATTRIBUTE_WORDS.items() if n in attributes}
+        overlaps = bool(attributes.get(OVERLAP, [0])[0])
+        return Kernel(function.binary, function.name, tuple(dimensions), parameters, settings, kept, overlaps)
 
     def variables(self) -> Iterator[Variable]:
         for binary, module in self.modules.items():
@@ -83,7 +80,7 @@ class Kernels:
                     yield Variable(binary, name.decode(), Span(*map(int, found)))
 
     def _look_up(self, handle: int) -> Function:
-        # The runtime launches kernels that belong to no context yet.
+        # The runtime launches by a kernel's handle, which belongs to no context, instead of a function's.
         function = attempt(cuda.cuKernelGetFunction, handle) or cuda.CUfunction(handle)
         name, module = call(cuda.cuFuncGetName, function), call(cuda.cuFuncGetModule, function)
         binary = self._binaries.holding(name, int(module))
@@ -107,6 +104,5 @@ def _given_packed(extra: int) -> bytes:
         options[key], extra = value, extra + 16
     if not options:
         return b""
-    return ctypes.string_at(
-        options[LAUNCH_PARAMETER_BUFFER], read_fields(options[LAUNCH_PARAMETER_SIZE], "N")[0]
-    )
+    (nbytes,) = read_fields(options[cuda.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT], "N")
+    return ctypes.string_at(options[cuda.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT], nbytes)

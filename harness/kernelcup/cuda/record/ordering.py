@@ -1,4 +1,4 @@
-"""Which steps wait for which, by CUDA's rules for streams, events and the host's own waiting.
+"""Works out which steps wait for which, by CUDA's rules for streams, events and the host's own waiting.
 
 A set of steps is an integer with a bit for each. Every such set here holds all that its members wait for.
 """
@@ -13,7 +13,7 @@ from kernelcup.cuda.tape import Operation, Step
 class Stream(NamedTuple):
     key: Hashable
     is_blocking: bool
-    """It waits for the legacy stream, and that one for it."""
+    """A blocking stream and the legacy stream wait for each other."""
 
 
 LEGACY = Stream("legacy", is_blocking=True)
@@ -23,7 +23,7 @@ class Ordering:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._reached: list[int] = []
-        """By step: itself, and all that it waits for."""
+        """For each step, the set of itself and all that it waits for."""
         self._streams: defaultdict[Stream, int] = defaultdict(int)
         self._events: defaultdict[int, int] = defaultdict(int)
         self._awaited = 0
@@ -41,7 +41,7 @@ class Ordering:
         self.hold(stream, self.add(operation, self.ahead_of(stream)))
 
     def ahead_of(self, stream: Stream) -> int:
-        """What the stream's next step would wait for."""
+        """The set of steps that the stream's next step would wait for."""
         steps = self._awaited | self._streams[stream]
         for other, queued in self._streams.items():
             if LEGACY in (stream, other) and stream.is_blocking and other.is_blocking:

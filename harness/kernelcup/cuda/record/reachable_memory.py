@@ -1,4 +1,4 @@
-"""The memory that a call's steps can reach, and the part of it that may hold state."""
+"""Finds the memory that a call's steps can reach, and the part of it that may hold state."""
 
 import bisect
 import ctypes
@@ -12,9 +12,9 @@ from kernelcup.cuda.driver import attempt, call, cuda
 from kernelcup.cuda.tape import Kernel, Span, Step, Upload, rows_of
 
 LOWEST_POINTER, POINTER_LIMIT = 1 << 32, 1 << 48
-# So many words that point nowhere show that it is data which is being searched.
+# After this many words that point nowhere, a buffer is taken to hold data rather than pointers.
 MOST_MISSES = 200
-# Tables of pointers and tensor descriptors are small.
+# Tables of pointers and tensor descriptors are small, so larger buffers are not searched.
 MOST_SEARCHED_BYTES = 256 << 10
 
 
@@ -24,26 +24,19 @@ class Allocation(NamedTuple):
     """The parts that are in use between calls."""
 
 
-class Reach:
-    """Any aligned word that points into an allocation is taken for a pointer. Too many do no harm."""
+class ReachableMemory:
+    """Any aligned word that points into an allocation is taken for a pointer. A false one does no harm."""
 
     def __init__(self, known: Iterable[Allocation], boxes: list[Span]) -> None:
-        """`known` come before what torch and the driver say of an address.
+        """The `known` allocations overrule what torch and the driver say of an address.
 
-        Only they count in the judge's boxes, which may be replaced before their contents could be saved.
+        Nothing else in the judge's `boxes` counts, since a box may be replaced before it could be saved.
         """
         self._known, self._boxes = list(known), boxes
         self._segments = sorted(_torch_segments(), key=lambda segment: segment.span.address)
-        self._found: dict[Span, list[Span]] = {}
+        self.found: dict[Span, list[Span]] = {}
+        """Each allocation that was reached, with the parts of it that are in use."""
         self._unsearched: list[Span] = []
-
-    @property
-    def allocations(self) -> list[Span]:
-        return list(self._found)
-
-    @property
-    def live(self) -> list[Span]:
-        return [span for live in self._found.values() for span in live]
 
     def follow(self, steps: list[Step], addresses: list[int]) -> None:
         self._add(addresses)
@@ -61,10 +54,8 @@ class Reach:
 
     def _search(self, content: bytes) -> None:
         words = numpy.frombuffer(content, "<u8", len(content) // 8)
-        # The highest first: pairs of small numbers look like low addresses.
-        self._add(
-            sorted(set(words[(words >= LOWEST_POINTER) & (words < POINTER_LIMIT)].tolist()), reverse=True)
-        )
+        # The highest words come first, because pairs of small numbers look like low addresses.
+        self._add(numpy.unique(words[(words >= LOWEST_POINTER) & (words < POINTER_LIMIT)])[::-1].tolist())
 
     def _add(self, pointers: Iterable[int]) -> None:
         misses = 0
@@ -72,8 +63,8 @@ class Reach:
             if allocation is None:
                 if (misses := misses + 1) == MOST_MISSES:
                     return
-            elif allocation.span not in self._found:
-                self._found[allocation.span] = allocation.live
+            elif allocation.span not in self.found:
+                self.found[allocation.span] = allocation.live
                 self._unsearched += [span for span in allocation.live if span.nbytes <= MOST_SEARCHED_BYTES]
 
     def _around(self, pointer: int) -> Allocation | None:
@@ -92,16 +83,9 @@ def allocation_at(pointer: int) -> Span | None:
 
 
 def _torch_segments() -> list[Allocation]:
-    if torch.cuda.get_allocator_backend() != "native":
-        return []
-    return [
-        Allocation(
-            Span(segment["address"], segment["total_size"]),
-            [
-                Span(block["address"], block["size"])
-                for block in segment["blocks"]
-                if block["state"] != "inactive"
-            ],
-        )
-        for segment in torch.cuda.memory_snapshot()
-    ]
+    segments = []
+    for segment in torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else []:
+        blocks = [block for block in segment["blocks"] if block["state"] != "inactive"]
+        live = [Span(block["address"], block["size"]) for block in blocks]
+        segments.append(Allocation(Span(segment["address"], segment["total_size"]), live))
+    return segments

@@ -3,13 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Collection, Iterator
+from typing import Any
 
+from kernelcup.cuda.driver import attempt, call, cuda, read_fields
 from kernelcup.cuda.record.callbacks import DriverCall, Subscription
-from kernelcup.cuda.record.graphs import Graphs
 from kernelcup.cuda.record.kernels import Binaries, Kernels, LeftOut
-from kernelcup.cuda.record.reachable_memory import Allocation, Reach, allocation_at
+from kernelcup.cuda.record.reachable_memory import Allocation, ReachableMemory, allocation_at
 from kernelcup.cuda.record.transcript import WATCHED, Transcript
-from kernelcup.cuda.structures import read_fields
 from kernelcup.cuda.tape import Binary, Kernel, Span, Tape, merged
 
 MOST_NAMED = 5
@@ -17,7 +17,8 @@ MOST_NAMED = 5
 
 class Recorder:
     def __init__(self) -> None:
-        self._binaries, self._graphs = Binaries(), Graphs()
+        self._binaries = Binaries()
+        self._graphs: dict[int, Any] = {}
         self._transcript = Transcript(Kernels(self._binaries), self._graphs)
         self._left_out: dict[str, None] = {}
         self._lock = threading.Lock()
@@ -36,44 +37,47 @@ class Recorder:
     def tape(
         self, inputs: Span, outputs: list[Span], boxes: list[Span], sent_binaries: Collection[int]
     ) -> Tape:
-        """Of the last recorded call, whose output must still be alive."""
+        """The tape of the last recorded call, whose output must still be alive."""
         steps = self._transcript.ordering.steps
         variables = list(self._transcript.kernels.variables())
         freed = [span for span in self._transcript.allocations if allocation_at(span.address) is None]
-        own_places = [Allocation(variable.span, [variable.span]) for variable in variables]
-        known = [*own_places, *(Allocation(span, []) for span in [inputs, *merged(freed)])]
-        reach = Reach(known, boxes)
-        reach.follow(
-            steps, [span.address for span in [inputs, *outputs, *(v.span for v in variables)] if span.nbytes]
-        )
+        of_variables = {variable.span: Allocation(variable.span, [variable.span]) for variable in variables}
+        without_state = [Allocation(span, []) for span in [inputs, *merged(freed)]]
+        memory = ReachableMemory([*of_variables.values(), *without_state], boxes)
+        memory.follow(steps, [span.address for span in [inputs, *outputs, *of_variables] if span.nbytes])
         used = {step.operation.binary for step in steps if isinstance(step.operation, Kernel)}
         cubins = {number: self._binaries.cubins[number] for number in used}
-        of_variables = {variable.span for variable in variables}
         return Tape(
             steps=steps,
             binaries={
                 n: Binary(None if n in sent_binaries else c.content, c.is_own) for n, c in cubins.items()
             },
             variables=variables,
-            allocations=[span for span in reach.allocations if span not in of_variables],
-            saved=reach.live,
+            allocations=[span for span in memory.found if span not in of_variables],
+            saved=[span for live in memory.found.values() for span in live],
             inputs=inputs,
             outputs=outputs,
             left_out=list(self._left_out)[:MOST_NAMED],
         )
 
-    def _on_call(self, call: DriverCall) -> None:
+    def _on_call(self, made: DriverCall) -> None:
         try:
             with self._lock:
-                if call.name.startswith("cuModuleLoad"):
-                    self._binaries.claim_latest(read_fields(call.arguments("P")[0], "P")[0])
-                elif call.name.startswith("cuGraphInstantiate"):
-                    result, graph = call.arguments("PP")
-                    self._graphs.remember(read_fields(result, "P")[0], graph)
+                if made.name.startswith("cuModuleLoad"):
+                    self._binaries.claim_latest(read_fields(made.arguments("P")[0], "P")[0])
+                elif made.name.startswith("cuGraphInstantiate"):
+                    result, graph = made.arguments("PP")
+                    self._clone_graph(read_fields(result, "P")[0], graph)
                 else:
-                    self._transcript.add(call)
+                    self._transcript.add(made)
         except LeftOut as what:
             self._left_out[str(what)] = None
         except Exception as error:
-            # An exception cannot pass through the driver.
-            self._left_out[f"{call.name} ({error})"[:100]] = None
+            # An exception cannot pass through the driver's C code, so it is kept as a note on the tape.
+            self._left_out[f"{made.name} ({error})"[:100]] = None
+
+    def _clone_graph(self, executable: int, graph: int) -> None:
+        """A graph that is ready to launch cannot be read, and its source is often destroyed before a call."""
+        if (earlier := self._graphs.pop(executable, None)) is not None:
+            call(cuda.cuGraphDestroy, earlier)
+        self._graphs[executable] = attempt(cuda.cuGraphClone, graph)

@@ -2,13 +2,15 @@
 
 Both processes are forks of one, and their drivers would choose the same addresses, from the highest that are
 free and from the lowest. So the replayer holds the high range while its own driver starts, and then has the
-driver reserve both. It cannot reserve a tape's allocations one by one: small wishes are not honoured.
+driver reserve both. It cannot reserve a tape's allocations one by one, because the driver ignores the
+address that is asked for a small range.
 """
 
-import ctypes
 import mmap
 from collections.abc import Callable
 from typing import Any
+
+import numpy
 
 from kernelcup.cuda.driver import call, cuda
 from kernelcup.cuda.pages import PAGE_BYTES, allocate_pages, import_pages, map_pages
@@ -18,27 +20,21 @@ HIGH_RANGE_BYTES = 4 << 40
 LOW_RANGE_BYTES = 900 << 30
 # The driver reserves in these units.
 RESERVATION_BYTES = 32 << 20
-# Left free at each end, for what the driver maps while it reserves.
+# This much is left free at each end, for what the driver maps while it reserves.
 MARGIN_BYTES = SKIPPED_ADDRESS_BYTES // 2
-PROT_NONE, MAP_NORESERVE = 0, 0x4000
 
 
 class HeldRange:
     def __init__(self) -> None:
-        libc = ctypes.CDLL(None, use_errno=True)
-        libc.mmap.restype, self._unmap = ctypes.c_int64, libc.munmap
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
-        self._address = libc.mmap(
-            None, ctypes.c_size_t(HIGH_RANGE_BYTES), PROT_NONE, flags, -1, ctypes.c_int64(0)
-        )
-        if self._address == -1:
-            raise OSError(
-                ctypes.get_errno(), "the replayer cannot hold the worker's addresses (see ulimit -v)"
-            )
+        try:
+            self._mapping = mmap.mmap(-1, HIGH_RANGE_BYTES, flags=mmap.MAP_PRIVATE, prot=0)
+        except OSError as error:
+            raise OSError("the replayer cannot hold the worker's addresses (see ulimit -v)") from error
 
     def hand_to_driver(self) -> Span:
-        self._unmap(ctypes.c_void_p(self._address), ctypes.c_size_t(HIGH_RANGE_BYTES))
-        start = self._address - self._address % RESERVATION_BYTES + MARGIN_BYTES
+        address = numpy.frombuffer(self._mapping, numpy.uint8).ctypes.data
+        self._mapping.close()
+        start = address - address % RESERVATION_BYTES + MARGIN_BYTES
         nbytes = HIGH_RANGE_BYTES - 2 * MARGIN_BYTES
         return Span(int(call(cuda.cuMemAddressReserve, nbytes, PAGE_BYTES, start, 0)), nbytes)
 
@@ -48,7 +44,7 @@ def reserve_low_range() -> Span:
 
 
 class TapeMemory:
-    """With the box that the judge shares. That lies deep in the high range, where no worker's memory does."""
+    """A tape's memory and the judge's box, which lies deep in the high range, beyond any worker's memory."""
 
     def __init__(
         self, allocations: list[Span], ranges: list[Span], box_descriptor: int, box_bytes: int
@@ -64,7 +60,7 @@ class TapeMemory:
             map_pages(self._new_pages(span), span.address, span.nbytes)
 
     def move(self, copy: Callable[[int, int, int], None]) -> None:
-        """To other physical pages, with the contents. The old ones are kept, or they would come back."""
+        """Moves the contents to other physical pages. The old ones are kept, or they would be reused."""
         for span in self.spans:
             handle = self._new_pages(span)
             map_pages(handle, self.box.end, span.nbytes)

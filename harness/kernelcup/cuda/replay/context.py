@@ -1,15 +1,13 @@
 """The replayer's CUDA context, and our own kernels in it."""
 
 from kernelcup.cuda.driver import call, cuda
-from kernelcup.cuda.l2 import SWEEP_PTX, L2Flush
-from kernelcup.cuda.programs import Program
+from kernelcup.cuda.programs import SWEEP_PTX, THREADS, L2Flush, Program
 from kernelcup.cuda.replay.addresses import HeldRange, reserve_low_range
 from kernelcup.cuda.replay.graph import GraphBuilder, Node
-from kernelcup.cuda.replay.modules import Modules
+from kernelcup.cuda.replay.launches import Modules
 from kernelcup.cuda.replay.stopwatch import Stopwatch
 from kernelcup.protocol.replays import Reading
 
-THREADS = 256
 WIDE_BYTES = 16
 
 _EMPTY_PTX = ".visible .entry empty() { ret; }"
@@ -44,7 +42,7 @@ _COPIES = [
 
 
 class Context:
-    """What outlives a tape."""
+    """All that the replayer keeps from one tape to the next."""
 
     def __init__(self, held: HeldRange) -> None:
         call(cuda.cuInit, 0)
@@ -59,7 +57,7 @@ class Context:
         self.ranges = [low_range, held.hand_to_driver()]
 
     def time(self, nodes: list[Node]) -> Reading:
-        """A kernel can write to any code and commands in its context. So neither is used a second time."""
+        """A kernel could rewrite our code or the graph's commands, so both are made anew for each replay."""
         graph = self._builder.build(nodes)
         self._flush_cache()
         reading = self._stopwatch.time(graph, len(nodes))
@@ -68,7 +66,7 @@ class Context:
         return reading
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
-        """Not by the driver, whose own copying kernels could be rewritten too, and cannot be reloaded."""
+        """Copies with our own kernels. The driver's could be rewritten too, and cannot be reloaded."""
         wide_bytes = 0 if (destination | source) % WIDE_BYTES else nbytes - nbytes % WIDE_BYTES
         for unit_bytes, start, count in [(WIDE_BYTES, 0, wide_bytes), (1, wide_bytes, nbytes - wide_bytes)]:
             if blocks := -(-count // (unit_bytes * THREADS)):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kernelcup.cuda.driver import call, cuda
 
 Launch = Callable[[Any], None]
-"""Takes a stream."""
+"""A function that puts some work on the stream that it is given."""
 
 
 class Node(NamedTuple):
@@ -38,7 +38,7 @@ class GraphBuilder:
             call(cuda.cuGraphDestroy, graph)
 
     def _launch_all(self, nodes: list[Node]) -> Any:
-        """A node goes on in the stream of one that it waits for, if that is still last there."""
+        """A node continues the stream of a node that it waits for, if that one is still the stream's last."""
         while len(self._events) < len(nodes):
             self._events.append(call(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         unused = map(self._stream, itertools.count())

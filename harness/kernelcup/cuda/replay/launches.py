@@ -1,27 +1,59 @@
-"""A tape's steps as launches on a stream."""
+"""Loads a tape's binaries, and turns its steps into launches on a stream."""
 
+import bisect
 import ctypes
+import struct
 from functools import partial
 from typing import Any
 
-from kernelcup.cuda import structures
-from kernelcup.cuda.driver import call, cuda
-from kernelcup.cuda.programs import parameters_of
-from kernelcup.cuda.replay.graph import Launch, Node
-from kernelcup.cuda.replay.modules import Modules
-from kernelcup.cuda.tape import (
-    FUNCTION_ATTRIBUTES,
-    MAX_PARAMETER_BYTES,
-    Copy,
-    Download,
-    Fill,
-    Kernel,
-    Rows,
-    Step,
-    Upload,
-)
+import numpy
 
-UNIFIED_MEMORY = 4
+from kernelcup.cuda import tape as tapes
+from kernelcup.cuda.driver import call, cuda, parameters_of
+from kernelcup.cuda.replay.graph import Launch, Node
+from kernelcup.cuda.tape import BadTape, Copy, Download, Fill, Kernel, Rows, Step, Tape, Upload
+
+
+class Modules:
+    """The binaries, which stay loaded from one tape to the next, and the addresses of their variables."""
+
+    def __init__(self) -> None:
+        self.loaded: dict[int, Any] = {}
+        self._moved: list[tuple[int, int, int]] = []
+        """For each variable, in order: its start and its end in the worker, and its start here."""
+
+    def load(self, tape: Tape) -> None:
+        for number, binary in tape.binaries.items():
+            if number not in self.loaded:
+                # The driver would take anything but a cubin for source code, and compile it.
+                if not binary.cubin or not binary.cubin.startswith(b"\x7fELF"):
+                    raise BadTape("a binary is missing, or is no cubin")
+                self.loaded[number] = call(cuda.cuModuleLoadData, binary.cubin)
+        self._moved = []
+        for variable in tape.variables:
+            module = self.loaded[variable.binary]
+            address, nbytes = call(cuda.cuModuleGetGlobal, module, variable.name.encode())
+            if nbytes != variable.span.nbytes:
+                raise BadTape("a variable has another size than its binary says")
+            self._moved.append((variable.span.address, variable.span.end, int(address)))
+        self._moved.sort()
+
+    def address_of(self, recorded: int) -> int:
+        if after := bisect.bisect(self._moved, recorded, key=lambda moved: moved[0]):
+            start, end, here = self._moved[after - 1]
+            if recorded < end:
+                return here + recorded - start
+        return recorded
+
+    def with_addresses(self, parameters: bytes) -> bytes:
+        """Changes every word that pointed into one of the worker's variables to point into ours."""
+        if not self._moved:
+            return parameters
+        changed = bytearray(parameters)
+        words = numpy.frombuffer(changed, "<u8", len(changed) // 8)
+        for index in numpy.flatnonzero((words >= self._moved[0][0]) & (words < self._moved[-1][1])):
+            words[index] = self.address_of(int(words[index]))
+        return bytes(changed)
 
 
 class Launches:
@@ -31,7 +63,7 @@ class Launches:
         staged = [op.source for op in operations if isinstance(op, Download)]
         staged += [op.destination for op in operations if isinstance(op, Upload)]
         staged_bytes = sum(rows.width_bytes * rows.count for rows in staged)
-        # The host's side of every upload and download.
+        # This buffer is the host's side of every upload and download.
         self._staging = self._unused = int(call(cuda.cuMemAllocHost, staged_bytes)) if staged else 0
         self.nodes = []
         for step in steps:
@@ -47,10 +79,11 @@ class Launches:
     def _launch_of(self, step: Step, overlaps: bool) -> Launch:
         match step.operation:
             case Kernel() as kernel:
-                function = self._modules.function(kernel.binary, kernel.name)
+                module = self._modules.loaded[kernel.binary]
+                function = call(cuda.cuModuleGetFunction, module, kernel.name.encode())
                 offsets = [offset for offset, _ in parameters_of(function)]
                 parameters = self._modules.with_addresses(kernel.parameters)
-                return partial(_launch, function, kernel, parameters, offsets, overlaps)
+                return partial(_launch, function, kernel, _config(kernel, overlaps), parameters, offsets)
             case Fill(destination, value, element_bytes):
                 return partial(_fill, self._here(destination), value, element_bytes)
             case Copy(destination, source):
@@ -71,25 +104,28 @@ class Launches:
         return staged
 
 
+def _config(kernel: Kernel, overlaps: bool) -> Any:
+    config, attributes = cuda.CUlaunchConfig(), []
+    config.gridDimX, config.gridDimY, config.gridDimZ = kernel.dimensions[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = kernel.dimensions[3:]
+    for number, words in (kernel.launch_attributes | ({tapes.OVERLAP: [1]} if overlaps else {})).items():
+        attributes.append(attribute := cuda.CUlaunchAttribute())
+        attribute.id = cuda.CUlaunchAttributeID(number)
+        ctypes.memmove(attribute.value.getPtr(), value := struct.pack(f"{len(words)}i", *words), len(value))
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
 def _launch(
-    function: Any, kernel: Kernel, parameters: bytes, offsets: list[int], overlaps: bool, stream: Any
+    function: Any, kernel: Kernel, config: Any, parameters: bytes, offsets: list[int], stream: Any
 ) -> None:
-    for number, value in zip(FUNCTION_ATTRIBUTES, kernel.function_attributes, strict=True):
-        # Unchecked: an older card lacks some of them, and the launch fails if one was needed.
+    for number, value in zip(tapes.FUNCTION_ATTRIBUTES, kernel.function_attributes, strict=True):
+        # An older card lacks some of these, so errors are ignored. The launch fails if one was needed.
         cuda.cuFuncSetAttribute(function, cuda.CUfunction_attribute(number), value)
-    given = kernel.launch_attributes | ({structures.PROGRAMMATIC_SERIALIZATION: [1]} if overlaps else {})
-    listed = [structures.LaunchAttribute(number, words=tuple(words)) for number, words in given.items()]
-    attributes = (structures.LaunchAttribute * len(listed))(*listed)
-    config = structures.LaunchConfig(kernel.dimensions, int(stream), attributes, len(given))
-    buffer = ctypes.create_string_buffer(parameters, MAX_PARAMETER_BYTES)
+    buffer = ctypes.create_string_buffer(parameters, tapes.MAX_PARAMETER_BYTES)
     arguments = (ctypes.c_uint64 * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
-    call(
-        cuda.cuLaunchKernelEx,
-        cuda.CUlaunchConfig(ctypes.addressof(config)),
-        function,
-        ctypes.addressof(arguments),
-        0,
-    )
+    config.hStream = stream
+    call(cuda.cuLaunchKernelEx, config, function, ctypes.addressof(arguments), 0)
 
 
 def _fill(rows: Rows, value: int, element_bytes: int, stream: Any) -> None:
@@ -105,9 +141,9 @@ def _copy(destination: Rows, source: Rows, stream: Any) -> None:
     if source.count == 1:
         call(cuda.cuMemcpyAsync, destination.address, source.address, source.width_bytes, stream)
         return
-    sides = (
-        structures.Side2D(memory_type=UNIFIED_MEMORY, device=rows.address, pitch_bytes=rows.pitch_bytes)
-        for rows in (source, destination)
-    )
-    copy = structures.Copy2D(*sides, source.width_bytes, source.count)
-    call(cuda.cuMemcpy2DAsync, cuda.CUDA_MEMCPY2D(ctypes.addressof(copy)), stream)
+    copy = cuda.CUDA_MEMCPY2D()
+    copy.srcMemoryType = copy.dstMemoryType = cuda.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+    copy.srcDevice, copy.srcPitch = source.address, source.pitch_bytes
+    copy.dstDevice, copy.dstPitch = destination.address, destination.pitch_bytes
+    copy.WidthInBytes, copy.Height = source.width_bytes, source.count
+    call(cuda.cuMemcpy2DAsync, copy, stream)

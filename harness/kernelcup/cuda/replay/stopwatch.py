@@ -16,7 +16,7 @@ from typing import Any
 from kernelcup.cuda.driver import call, cuda
 from kernelcup.protocol.replays import Reading
 
-# For the GPU's time to reach the host, and the host's answer the GPU.
+# This is long enough for the GPU's time to reach the host, and for the host's answer to reach the GPU.
 LEAD_NS = 10_000
 CACHE_LINE_BYTES = 64
 # The driver's queue holds about a thousand launches. Beyond that, launching a graph may wait for its first
@@ -61,7 +61,7 @@ class Stopwatch:
             self._launch_many(graph)
         if not self._released_ns:
             self._start()
-        # Not the driver's own waiting, which comes back 15 µs later from a long kernel than from a short one.
+        # The driver's own waiting would return 15 µs later from a long kernel than from a short one.
         while cuda.cuStreamQuery(0)[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
             pass
         host_ns = time.perf_counter_ns() - self._started_ns - LEAD_NS

@@ -1,4 +1,4 @@
-"""Makes the interpreter compute as a GPU does. It holds bf16 and fp8 as integers, and would add those."""
+"""Makes the interpreter compute as a GPU does. It holds bf16 and fp8 as integers, and would add them so."""
 
 import ctypes
 import dataclasses
@@ -14,7 +14,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 HELD_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 TF32_DROPPED_BITS = 13
-# The least tile that Triton gives to the tensor cores.
+# Triton gives no smaller tile to the tensor cores.
 TENSOR_CORE_ROWS = 16
 # A program that has read the same atomic this often in a row is waiting for another.
 MAX_SPINS = 2000

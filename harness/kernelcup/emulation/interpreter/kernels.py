@@ -1,24 +1,34 @@
-"""What `triton.jit` gives an entry here: a kernel that is compiled for a GPU, and then interpreted."""
+"""Makes `triton.jit` give a kernel that is first compiled for a GPU, and then interpreted.
+
+The interpreter alone would run any Python, and so accept kernels that no GPU does.
+"""
 
 import contextlib
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import triton.compiler
 import triton.language as tl
+from triton import knobs
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime import autotuner, interpreter
+from triton.runtime import autotuner, driver, interpreter
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from kernelcup.diagnosis.tracebacks import headline_of
 from kernelcup.emulation.interpreter import arithmetic, libdevice
-from kernelcup.emulation.interpreter.compiling import check_source, compile_for_a_gpu
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.tensors.untraced import untraced
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
+# These are Hopper, both kinds of Blackwell, and Ampere. A kernel is refused only if all of them refuse it.
+ARCHITECTURES = (90, 100, 120, 80)
 
 
 def install(
@@ -26,7 +36,7 @@ def install(
     on_tuning: Callable[[], None] = lambda: None,
     debugging: bool = False,
 ) -> None:
-    """Must come before the entry is imported. `debugging` compiles nothing, to allow `breakpoint()`."""
+    """It must run before the entry is imported. `debugging` compiles nothing, to allow `breakpoint()`."""
 
     def compile_trial(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         on_tuning()
@@ -36,14 +46,14 @@ def install(
             return [float("inf")] * 3
         return [1.0] * 3
 
-    Kernel.is_debugged = debugging
-    interpreter.InterpretedFunction = Kernel
+    CheckedKernel.is_debugged = debugging
+    interpreter.InterpretedFunction = CheckedKernel
     autotuner.Autotuner._bench = compile_trial
     arithmetic.install(on_program)
     libdevice.install()
 
 
-class Kernel(InterpretedFunction, JITFunction):  # type: ignore[misc]
+class CheckedKernel(InterpretedFunction, JITFunction):  # type: ignore[misc]
     is_debugged = False
     # One parent has this as a property, and the other assigns to it.
     __name__ = ""
@@ -54,14 +64,14 @@ class Kernel(InterpretedFunction, JITFunction):  # type: ignore[misc]
 
     def create_binder(self) -> Any:
         binder = super().create_binder()
-        self.compile = check_source
+        self.compile = _check_source
         return binder
 
     @untraced
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> object:
         _adopt_library_functions()
         if not self.is_debugged:
-            compile_for_a_gpu(self, args, kwargs)
+            _compile_for_a_gpu(self, args, kwargs)
         if not warmup:
             defaults = {param.name: param.default for param in self.params if param.has_default}
             named = defaults | dict(zip(self.arg_names, args, strict=False)) | kwargs
@@ -72,10 +82,56 @@ class Kernel(InterpretedFunction, JITFunction):  # type: ignore[misc]
             except Exception as error:
                 if self.is_debugged:
                     raise
-                # Down to machine code this time, which also tries its inline assembly.
-                compile_for_a_gpu(JITFunction(self.fn, **self.kwargs), args, kwargs)
+                # This time it is compiled to machine code, which finds errors in its inline assembly too.
+                _compile_for_a_gpu(JITFunction(self.fn, **self.kwargs), args, kwargs)
                 raise _gap(f"cannot run `{self.__name__}`, which compiles ({headline_of(error)})") from error
         return _NoBinary()
+
+
+def _compile_for_a_gpu(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raises Hopper's error if no GPU takes the kernel with these arguments."""
+    errors = []
+    for architecture in ARCHITECTURES:
+        try:
+            with _compiler_for(architecture):
+                JITFunction.run(kernel, *args, grid=None, warmup=True, **kwargs)
+            return
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _check_source(source: Any, target: GPUTarget, options: dict[str, Any]) -> object:
+    """Takes the place of `triton.compile`, and stops after the front end: the rest takes seconds."""
+    backend = triton.compiler.make_backend(target)
+    parsed, context = backend.parse_options(options), ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    generators = backend.get_codegen_implementation(parsed)
+    source.make_ir(target, parsed, generators, backend.get_module_map(), context)
+    return True
+
+
+@contextlib.contextmanager
+def _compiler_for(architecture: int) -> Iterator[None]:
+    scope = interpreter._LangPatchScope()
+    # This is all that Triton asks of a driver when it only compiles. Each architecture counts as a device.
+    absent_gpu = SimpleNamespace(
+        get_current_device=lambda: architecture,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    scope.set_attr(driver, "_active", absent_gpu)
+    scope.set_attr(knobs.runtime, "interpret", False)
+    # Under the interpreter, methods such as `x.sum()` are wrappers that the compiler cannot see through.
+    for name in vars(tl.tensor).keys() & vars(tl.standard).keys():
+        if isinstance(function := getattr(tl.standard, name), JITFunction):
+            scope.set_attr(tl.tensor, name, function)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        scope.restore()
 
 
 @contextlib.contextmanager
@@ -99,7 +155,7 @@ def _patches_undone() -> Iterator[None]:
 
 
 class _NoBinary:
-    """What a launch returns, where a GPU's would return the compiled kernel."""
+    """An interpreted launch returns this, where a launch on a GPU would return the compiled kernel."""
 
     def __getattr__(self, name: object) -> NoReturn:
         raise _gap("has no compiled kernel to hand out")
@@ -119,9 +175,9 @@ def _checked_grid(grid: Any) -> tuple[int, ...]:
 
 
 def _adopt_library_functions() -> None:
-    """`tl.sum` and its kin were made before this module came, and are known by their identity."""
+    """`tl.sum` and its kin exist already and are known by their identity, so they are changed in place."""
     for module in [module for name, module in sys.modules.items() if name.startswith("triton.language")]:
         for function in vars(module).values():
             if type(function) is InterpretedFunction:
-                function.__class__ = Kernel
+                function.__class__ = CheckedKernel
                 function.__init__(function.fn, **function.kwargs)

@@ -1,4 +1,4 @@
-"""libdevice for the interpreter, which has none: torch computes each function in fp64."""
+"""Gives the interpreter a libdevice, in which torch computes each function in fp64."""
 
 import functools
 import re
@@ -37,7 +37,7 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "normcdf": torch.special.ndtr,
     "normcdfinv": torch.special.ndtri,
 }
-# As in __nv_fast_expf, __nv_fdiv_rn and __nv_isnand. Directed rounding is left out: it is not imitated.
+# This matches __nv_fast_expf, __nv_fdiv_rn and __nv_isnand, but no directed rounding, which we cannot do.
 _SYMBOL = re.compile(rf"__nv_(?:fast_)?[fd]??({'|'.join(FUNCTIONS)})[fd]?(?:_rn)?")
 
 
@@ -51,7 +51,7 @@ def install() -> None:
 
 
 def _for_either(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler passes its own semantics."""
+    """Makes a function work in the interpreter too. The compiler passes its own semantics, and they win."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
