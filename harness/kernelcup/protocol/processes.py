@@ -1,4 +1,4 @@
-"""Between the runner, the fork server, and the guard of each process that it forks."""
+"""Between the runner, the fork server, and the supervisor of each process that it forks."""
 
 from typing import Literal
 
@@ -17,7 +17,7 @@ class Ready(Struct, frozen=True):
 
 
 class Spawn(Struct, frozen=True, kw_only=True):
-    """Comes with two sockets: the new process's own, and its guard's lifeline."""
+    """Comes with two sockets: the new process's own, and its supervisor's lifeline."""
 
     role: Literal["judge", "worker", "replayer"]
     memory_limit_bytes: int
@@ -32,6 +32,6 @@ class Spawn(Struct, frozen=True, kw_only=True):
 
 class Ended(Struct, frozen=True, kw_only=True):
     returncode: int | None = None
-    """Negative for a signal. None if the guard ended it."""
+    """Negative for a signal. None if the supervisor ended it."""
     exceeded: Limit | None = None
     output: str = ""

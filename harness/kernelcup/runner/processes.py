@@ -15,7 +15,7 @@ from kernelcup.model.failure import Cause, Failure
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.processes import Ended, Ready, Spawn
 from kernelcup.runner.devices import Device
-from kernelcup.sandbox.guard import MAX_OUTPUT_BYTES, MAX_PROCESSES
+from kernelcup.sandbox.supervisor import MAX_OUTPUT_BYTES, MAX_PROCESSES
 from kernelcup.sandbox.view import PATH_VARIABLES
 
 SETTINGS = {

@@ -1,1 +1,1 @@
-"""All that runs between the runner and a child: the fork server, the guard and the confinement."""
+"""Starts and confines the runner's children. It runs in the fork server and in what that forks."""

@@ -1,4 +1,4 @@
-"""Folders that untrusted code has had its way with, and where they are kept."""
+"""Where the folders that entries write to are kept, and how they are removed."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ def cache_folder() -> Path:
 
 
 def remove_tree(folder: Path) -> None:
-    """Whatever permissions were left on it. Links are removed, never followed."""
+    """Removes a folder, whatever permissions an entry left on it. Links are never followed."""
     with contextlib.suppress(OSError, RecursionError):
         folder.chmod(0o700)
         for parent, names, _ in os.walk(folder):

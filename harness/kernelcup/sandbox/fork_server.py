@@ -1,4 +1,8 @@
-"""Imports torch once, and forks every other process. It never touches CUDA, and never sees a secret."""
+"""Imports torch once, and forks every other process. It never touches CUDA, and never sees a secret.
+
+Each request makes three processes, each the parent of the next: the cleaner, which stays outside the sandbox;
+the supervisor, which is inside it; and the judge, worker or replayer that was asked for.
+"""
 
 import contextlib
 import ctypes
@@ -6,8 +10,12 @@ import gc
 import importlib
 import os
 import platform
+import resource
 import signal
 import socket
+import tempfile
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,22 +23,37 @@ import triton
 from triton.runtime.cache import triton_key
 
 from kernelcup.cuda.record.callbacks import Unavailable, load_cupti
+from kernelcup.cuda.replay import main as replayer
+from kernelcup.judge import main as judge
 from kernelcup.model import VERSION
 from kernelcup.model.run import TimingMethod
 from kernelcup.protocol.channel import Channel, ChannelClosed
-from kernelcup.protocol.processes import Ready, Spawn
-from kernelcup.sandbox.launch import Launch, fork
+from kernelcup.protocol.processes import Ended, Ready, Spawn
+from kernelcup.sandbox import landlock, linux, namespaces
+from kernelcup.sandbox.folders import remove_tree
 from kernelcup.sandbox.strength import Sandbox, strongest_sandbox, succeeds_in_child
+from kernelcup.sandbox.supervisor import Supervisor
+from kernelcup.sandbox.view import FileView, plan_view
+from kernelcup.worker import main as worker
 
-# What most workers would otherwise import for themselves.
+# Most workers would otherwise import these for themselves.
 PRELOADED = ("setuptools", "triton.language", "triton.runtime.interpreter", "triton.testing")
+MAX_FILE_BYTES = 16 << 30
+MAX_THREADS = 4096
+CACHE_VARIABLES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "CUDA_CACHE_PATH": "cuda",
+    "XDG_CACHE_HOME": "other",
+}
 
 
 def serve(descriptor: int) -> None:
     channel: Channel[Spawn] = Channel(socket.socket(fileno=descriptor), Spawn)
     _prepare()
     sandbox = strongest_sandbox()
-    # Nobody waits for the cleaners.
+    # The kernel reaps the cleaners, so that this process need not wait for them.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ChannelClosed):
         channel.send(Ready(_versions(), sandbox.missing_protections, _timing_method()))
@@ -41,7 +64,7 @@ def serve(descriptor: int) -> None:
 def _launch(channel: Channel[Spawn], spawn: Spawn, sandbox: Sandbox) -> None:
     def start() -> None:
         channel.close()
-        Launch(spawn, sandbox, connection, lifeline).run()
+        Confinement(spawn, sandbox, connection, lifeline).run()
 
     connection, lifeline = channel.take_descriptors()
     fork(start)
@@ -55,7 +78,7 @@ def _prepare() -> None:
     if os.environ["CUDA_VISIBLE_DEVICES"]:
         # Triton imports this at a process's first launch.
         importlib.import_module("triton.experimental.gluon.nvidia.hopper")
-        # Hashes all of Triton, which takes most of a second, and is remembered.
+        # This hashes all of Triton, which takes most of a second, and remembers the result.
         triton_key()
         # The driver makes this device on first use, which it cannot do from inside the sandbox.
         if not Path("/dev/nvidia-uvm").exists():
@@ -82,3 +105,93 @@ def _versions() -> dict[str, str]:
     if torch.version.cuda:
         versions["cuda"] = torch.version.cuda
     return versions
+
+
+def fork(body: Callable[[], None]) -> int:
+    """The child skips exit handlers, which are its parent's, or an entry's that may never return."""
+    if child := os.fork():
+        return child
+    try:
+        body()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+class Confinement:
+    def __init__(self, spawn: Spawn, sandbox: Sandbox, connection: int, lifeline: int) -> None:
+        self._spawn, self._sandbox = spawn, sandbox
+        self._connection, self._lifeline = connection, lifeline
+
+    def run(self) -> None:
+        """The cleaner holds the lifeline to the end, so its closing tells the runner that nothing is left."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        scratch = Path(tempfile.mkdtemp(prefix="kernelcup-")).resolve()
+        try:
+            view = plan_view(scratch, self._spawn)
+            if self._sandbox is Sandbox.NAMESPACES:
+                namespaces.detach()
+            supervisor = fork(lambda: self._supervise(view))
+            os.close(self._connection)
+            os.waitpid(supervisor, 0)
+        finally:
+            remove_tree(scratch)
+
+    def _supervise(self, view: FileView) -> None:
+        linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+        # The first process of a namespace ignores signals from within it, unless it has a handler for them.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if self._sandbox is Sandbox.NAMESPACES:
+            namespaces.isolate(view)
+        reading, writing = os.pipe()
+        child = fork(lambda: self._child(view, writing))
+        linux.prctl(linux.PR_SET_DUMPABLE, 0)
+        os.close(writing)
+        os.close(self._connection)
+        lifeline = socket.socket(fileno=self._lifeline)
+        ended = Supervisor(child, reading, lifeline, self._spawn.memory_limit_bytes).watch()
+        with contextlib.suppress(ChannelClosed):
+            Channel(lifeline, Ended).send(ended)
+
+    def _child(self, view: FileView, output: int) -> None:
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.closerange(3, self._connection)
+        os.closerange(self._connection + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        # In a session of its own, an entry that signals its whole process group reaches nothing of ours.
+        os.setsid()
+        self._confine(view)
+        home = Path(self._spawn.home or view.scratch / "cache")
+        os.environ.update({variable: str(home / name) for variable, name in CACHE_VARIABLES.items()})
+        os.environ.update(HOME=str(view.scratch), TMPDIR=str(view.scratch), **self._spawn.variables)
+        tempfile.tempdir = None
+        (view.scratch / "task").mkdir()
+        os.chdir(view.scratch / "task")
+        connection = socket.socket(fileno=self._connection)
+        if self._spawn.role == "worker":
+            worker.serve(connection, home)
+        else:
+            # Other processes of the same user cannot read this one's memory then, whatever the sandbox.
+            linux.prctl(linux.PR_SET_DUMPABLE, 0)
+            (judge if self._spawn.role == "judge" else replayer).serve(connection)
+
+    def _confine(self, view: FileView) -> None:
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        _lower_limit(resource.RLIMIT_CORE, 0)
+        if self._spawn.role == "worker":
+            Path("/proc/self/oom_score_adj").write_text("1000")
+            _lower_limit(resource.RLIMIT_FSIZE, MAX_FILE_BYTES)
+        if self._sandbox is Sandbox.NAMESPACES:
+            # Outside a user namespace, this limit would count everything that the user runs.
+            _lower_limit(resource.RLIMIT_NPROC, MAX_THREADS)
+        elif self._sandbox is Sandbox.LANDLOCK:
+            landlock.restrict(view)
+        linux.drop_privileges()
+
+
+def _lower_limit(kind: int, value: int) -> None:
+    _, hard = resource.getrlimit(kind)
+    value = value if hard == resource.RLIM_INFINITY else min(value, hard)
+    resource.setrlimit(kind, (value, value))

@@ -1,4 +1,4 @@
-"""Landlock, for machines that give ordinary users no namespaces."""
+"""Confines a process with Landlock, on machines that give ordinary users no namespaces."""
 
 import contextlib
 import ctypes
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kernelcup.sandbox.linux import PR_SET_NO_NEW_PRIVS, call, prctl
-from kernelcup.sandbox.view import View
+from kernelcup.sandbox.view import FileView
 
 SYS_CREATE_RULESET, SYS_ADD_RULE, SYS_RESTRICT_SELF = 444, 445, 446
 ASK_FOR_VERSION, RULE_PATH_BENEATH = 1, 1
@@ -17,7 +17,7 @@ EXECUTE, WRITE_FILE, READ_FILE, READ_DIR, TRUNCATE = 1 << 0, 1 << 1, 1 << 2, 1 <
 REMOVE_FILE, MAKE_FILE = 1 << 5, 1 << 8
 READ = EXECUTE | READ_FILE | READ_DIR
 FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE
-# Every right up to TRUNCATE. Ioctls stay free, for the GPU.
+# These are all rights up to TRUNCATE. Ioctls stay unrestricted, since the GPU needs them.
 ALL_RIGHTS = (1 << 15) - 1
 TCP_BIND_AND_CONNECT = ABSTRACT_SOCKETS_AND_SIGNALS = 0b11
 
@@ -34,7 +34,7 @@ def abi() -> int:
         return 0
 
 
-def restrict(view: View) -> None:
+def restrict(view: FileView) -> None:
     version = abi()
     network = TCP_BIND_AND_CONNECT if version >= TCP_ABI else 0
     scopes = ABSTRACT_SOCKETS_AND_SIGNALS if version >= SIGNALS_ABI else 0
@@ -45,7 +45,7 @@ def restrict(view: View) -> None:
         # Python lists a folder before it imports from it.
         (view.readable, READ_DIR),
         ([*view.devices, view.threads], READ | WRITE_FILE | TRUNCATE),
-        # For multiprocessing's locks. Other programs' files there cannot be listed.
+        # multiprocessing keeps its locks there. Other programs' files in that folder cannot be listed.
         (view.semaphores, MAKE_FILE | REMOVE_FILE | READ_FILE | WRITE_FILE | TRUNCATE),
         ([view.scratch, *view.writable], ALL_RIGHTS),
     ):

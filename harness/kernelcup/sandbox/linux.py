@@ -28,6 +28,6 @@ def prctl(option: int, value: int) -> None:
 
 
 def drop_privileges() -> None:
-    """For good: not even root regains a capability by running a program."""
+    """Drops them for good, so that not even root regains a capability by running a program."""
     prctl(PR_SET_NO_NEW_PRIVS, 1)
     call("capset", (ctypes.c_uint32 * 2)(CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)())

@@ -1,4 +1,4 @@
-"""A process's own users, processes, network and file system, in which the rest does not exist."""
+"""Confines a process to its own users, processes, network and file system."""
 
 import ctypes
 import fcntl
@@ -9,7 +9,7 @@ import struct
 from pathlib import Path
 
 from kernelcup.sandbox.linux import call
-from kernelcup.sandbox.view import View
+from kernelcup.sandbox.view import FileView
 
 CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWUSER = 0x20000, 0x8000000, 0x10000000
 CLONE_NEWPID, CLONE_NEWNET = 0x20000000, 0x40000000
@@ -34,8 +34,8 @@ def detach() -> None:
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
 
 
-def isolate(view: View) -> None:
-    """For that first process to call."""
+def isolate(view: FileView) -> None:
+    """The first process of the new family calls this, to leave the machine's files and network behind."""
     call("unshare", CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC)
     _mount("none", Path("/"), None, MS_REC | MS_PRIVATE)
     root = view.scratch
@@ -51,7 +51,7 @@ def isolate(view: View) -> None:
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
 
-def _furnish(root: Path, view: View) -> None:
+def _furnish(root: Path, view: FileView) -> None:
     def inside(path: Path | str) -> Path:
         return root / Path(path).relative_to("/")
 

@@ -27,7 +27,7 @@ class Sandbox(StrEnum):
 
 
 def strongest_sandbox() -> Sandbox:
-    """`KERNELCUP_SANDBOX` names the strongest to try."""
+    """`KERNELCUP_SANDBOX` names the strongest one that may be tried."""
     ceiling = os.environ.get("KERNELCUP_SANDBOX", Sandbox.NAMESPACES)
     if ceiling not in (Sandbox.LANDLOCK, Sandbox.NONE) and _namespaces_work():
         return Sandbox.NAMESPACES
@@ -37,7 +37,7 @@ def strongest_sandbox() -> Sandbox:
 
 
 def succeeds_in_child(trial: Callable[[], object]) -> bool:
-    """Whether it returns something other than False, in a process that is then thrown away."""
+    """Runs a trial in a process that is then thrown away. It fails by raising or by returning False."""
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     try:

@@ -10,42 +10,35 @@ from typing import NamedTuple
 from kernelcup.protocol.processes import Spawn
 
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/sys", "/nix/store")
-# Not the whole of /etc, where root could read the machine's secrets.
+# Only these parts of /etc are visible, since root could read the machine's secrets in the rest.
 SETTINGS = ("alternatives", "group", "ld.so.*", "localtime", "nsswitch.conf", "os-release", "passwd")
 DEVICES = ("null", "zero", "full", "random", "urandom")
 GPU_DEVICES = ("nvidia*", "dxg")
 # The folders that these name are readable, and the variables themselves are passed on.
 PATH_VARIABLES = (
     *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"),
-    *(
-        "CUDA_HOME",
-        "CUDA_PATH",
-        "CUTLASS_PATH",
-        "CUTLASS_DIR",
-        "CUDNN_HOME",
-        "CUDNN_PATH",
-        "KERNELCUP_READABLE",
-    ),
+    *("CUDA_HOME", "CUDA_PATH", "CUDNN_HOME", "CUDNN_PATH", "CUTLASS_PATH", "CUTLASS_DIR"),
+    "KERNELCUP_READABLE",
 )
 COMPILERS = ("nvcc", "c++", "cc")
 SEMAPHORES = Path("/dev/shm")
 
 
-class View(NamedTuple):
+class FileView(NamedTuple):
     scratch: Path
-    """Writable, and gone with the process."""
+    """A writable folder that is removed when the process ends."""
     writable: list[Path]
     readable: list[Path]
     devices: list[Path]
     hidden: list[Path]
     """Secrets that lie within a readable folder."""
     semaphores: list[Path]
-    """The machine's folder for them, unless something of ours lies in it. Namespaces bring their own."""
+    """The machine's /dev/shm, unless something of ours lies in it. Namespaces have one of their own."""
     threads: Path
-    """Where CUDA writes its threads' names. A replayer's are its children's, which do not exist yet."""
+    """Where CUDA writes its threads' names. A replayer needs all of /proc, since its children use CUDA."""
 
 
-def plan_view(scratch: Path, spawn: Spawn) -> View:
+def plan_view(scratch: Path, spawn: Spawn) -> FileView:
     folders = _outermost([*_software(sys.path), *map(Path, spawn.readable)])
     # A folder that is visible under a link's name shows its secrets under that name too.
     hidden = [
@@ -56,7 +49,7 @@ def plan_view(scratch: Path, spawn: Spawn) -> View:
     ]
     ours = [scratch, *map(Path, spawn.hidden)]
     shares_semaphores = not any(path.is_relative_to(SEMAPHORES.resolve()) for path in ours)
-    return View(
+    return FileView(
         scratch=scratch,
         writable=[Path(spawn.home)] if spawn.home else [],
         readable=folders + _matching("/etc", SETTINGS),
@@ -68,7 +61,7 @@ def plan_view(scratch: Path, spawn: Spawn) -> View:
 
 
 def is_readable(path: Path) -> bool:
-    """By every entry. For the runner to ask, whose own import path also has the folder of its script."""
+    """Whether every entry can read the path. The runner asks this, and its `sys.path` is not an entry's."""
     import_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     folders = _software(str(Path(name).absolute()) for name in import_path if name)
     return any(map(path.resolve().is_relative_to, _outermost(folders)))
@@ -85,7 +78,7 @@ def _software(import_path: Iterable[str]) -> list[Path]:
 
 
 def _outermost(paths: Iterable[Path]) -> list[Path]:
-    """Each under both its names, since a link that is visible may lead to a folder that is not."""
+    """Lists a link's target too, since a link that is visible may lead to a folder that is not."""
     names = {name for path in paths if os.access(path, os.R_OK) for name in (path, path.resolve())}
     return sorted(name for name in names if names.isdisjoint(name.parents))
 

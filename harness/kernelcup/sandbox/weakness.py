@@ -4,7 +4,7 @@ import os
 import platform
 import re
 
-# Which brought mount_setattr. Landlock came later still.
+# This release brought mount_setattr, which the namespaces need. Landlock came later still.
 OLDEST_LINUX = (5, 12)
 
 

@@ -18,7 +18,7 @@ from kernelcup.model.failure import Cause, Failure, Rejection
 from kernelcup.model.task import Case
 from kernelcup.protocol.processes import Ended
 from kernelcup.runner.processes import describe_end
-from kernelcup.sandbox.launch import CACHE_VARIABLES
+from kernelcup.sandbox.fork_server import CACHE_VARIABLES
 from kernelcup.workbench.calling import LoadedEntry
 from kernelcup.workbench.foreground import attend, ending_quietly, python_command
 from kernelcup.workbench.orders import INPUTS_FILE, OUTPUT_FILE, Finding, Order, leave, take

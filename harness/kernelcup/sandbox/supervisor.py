@@ -17,8 +17,8 @@ KEPT_OUTPUT_BYTES = 4000
 POLL_S = 0.05
 
 
-class Transcript:
-    """The start and the end of a stream."""
+class Excerpt:
+    """Keeps the start and the end of what a process prints."""
 
     def __init__(self) -> None:
         self.nbytes = 0
@@ -36,24 +36,24 @@ class Transcript:
         return (self._head + gap + self._tail).decode(errors="replace")
 
 
-class Guard:
+class Supervisor:
     """Its process must inherit orphans, so that nothing escapes by leaving its parent or its session."""
 
     def __init__(self, child: int, output: int, lifeline: socket.socket, memory_limit_bytes: int) -> None:
         self._child, self._output, self._lifeline = child, output, lifeline
         self._memory_limit_bytes = memory_limit_bytes
-        self._transcript = Transcript()
+        self._printed = Excerpt()
         self._returncode: int | None = None
         os.set_blocking(output, False)
 
     def watch(self) -> Ended:
-        """Until the child ends or passes a limit, or the runner lets go of the lifeline."""
+        """Waits until the child ends or passes a limit, or the runner lets go of the lifeline."""
         exceeded = self._wait()
         returncode = self._returncode
         self._end_family()
-        while self._transcript.nbytes <= MAX_OUTPUT_BYTES and self._read_output():
+        while self._printed.nbytes <= MAX_OUTPUT_BYTES and self._read_output():
             pass
-        return Ended(returncode=returncode, exceeded=exceeded, output=str(self._transcript))
+        return Ended(returncode=returncode, exceeded=exceeded, output=str(self._printed))
 
     def _wait(self) -> Limit | None:
         watched = [self._lifeline.fileno(), self._output]
@@ -64,7 +64,7 @@ class Guard:
                 break
             if self._output in ready and not self._read_output():
                 watched.remove(self._output)
-            if self._transcript.nbytes > MAX_OUTPUT_BYTES:
+            if self._printed.nbytes > MAX_OUTPUT_BYTES:
                 return "output"
             if time.monotonic() > next_census:
                 if exceeded := self._census():
@@ -77,21 +77,21 @@ class Guard:
             chunk = os.read(self._output, 1 << 16)
         except BlockingIOError:
             return False
-        self._transcript.add(chunk)
+        self._printed.add(chunk)
         return bool(chunk)
 
     def _census(self) -> Limit | None:
         family = psutil.Process().children(recursive=True)
         if len(family) > MAX_PROCESSES:
             return "processes"
-        # Resident sizes are cheap, and count shared pages many times. Shares of them are exact, and slow.
+        # Resident sizes are quick to read but count a shared page many times, so the exact shares decide.
         with contextlib.suppress(psutil.NoSuchProcess):
             if sum(member.memory_info().rss for member in family) > self._memory_limit_bytes:
                 return "memory" if sum(map(_share_bytes, family)) > self._memory_limit_bytes else None
         return None
 
     def _reap(self) -> bool:
-        """Whether any child is left."""
+        """Collects the children that have ended, and tells whether any is left."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._child:
@@ -102,8 +102,8 @@ class Guard:
 
     def _end_family(self) -> None:
         if os.getpid() == 1:
-            # All of this namespace at once, faster than any can fork. The guard's own exit would do that
-            # too, but only after it closed the pipe, which the entry would have time to report as its error.
+            # This ends the whole namespace faster than any process can fork. Our own exit would do that too,
+            # but would first close the pipe, and the entry would have time to report that as its error.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(-1, signal.SIGKILL)
             return
