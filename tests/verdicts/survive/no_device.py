@@ -1,4 +1,4 @@
-# verdict: wrong_answer, wrong_device
+# verdict: wrong_answer, wrong_structure
 # says: on meta
 
 
