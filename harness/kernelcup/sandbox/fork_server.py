@@ -22,15 +22,13 @@ import torch
 import triton
 from triton.runtime.cache import triton_key
 
-from kernelcup.cuda.record.callbacks import Unavailable, load_cupti
 from kernelcup.cuda.replay import main as replayer
 from kernelcup.judge import main as judge
 from kernelcup.model import VERSION
-from kernelcup.model.run import TimingMethod
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.processes import Ended, Ready, Spawn
 from kernelcup.sandbox import landlock, linux, namespaces
-from kernelcup.sandbox.folders import remove_tree
+from kernelcup.sandbox.folders import CACHE_VARIABLES, remove_tree
 from kernelcup.sandbox.strength import Sandbox, strongest_sandbox, succeeds_in_child
 from kernelcup.sandbox.supervisor import Supervisor
 from kernelcup.sandbox.view import FileView, plan_view
@@ -40,13 +38,6 @@ from kernelcup.worker import main as worker
 PRELOADED = ("setuptools", "triton.language", "triton.runtime.interpreter", "triton.testing")
 MAX_FILE_BYTES = 16 << 30
 MAX_THREADS = 4096
-CACHE_VARIABLES = {
-    "TRITON_CACHE_DIR": "triton",
-    "TORCH_EXTENSIONS_DIR": "extensions",
-    "TORCHINDUCTOR_CACHE_DIR": "inductor",
-    "CUDA_CACHE_PATH": "cuda",
-    "XDG_CACHE_HOME": "other",
-}
 
 
 def serve(descriptor: int) -> None:
@@ -56,7 +47,7 @@ def serve(descriptor: int) -> None:
     # The kernel reaps the cleaners, so that this process need not wait for them.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ChannelClosed):
-        channel.send(Ready(_versions(), sandbox.missing_protections, _timing_method()))
+        channel.send(Ready(_versions(), sandbox.missing_protections))
         while True:
             _launch(channel, channel.receive(), sandbox)
 
@@ -85,18 +76,6 @@ def _prepare() -> None:
             succeeds_in_child(lambda: ctypes.CDLL("libcuda.so.1").cuInit(0))
     # A collection in a child would copy every page that holds one of these objects.
     gc.freeze()
-
-
-def _timing_method() -> TimingMethod:
-    if not os.environ["CUDA_VISIBLE_DEVICES"]:
-        return "clock"
-    if (chosen := os.environ.get("KERNELCUP_TIMER")) in ("cupti", "events"):
-        return "cupti" if chosen == "cupti" else "events"
-    try:
-        load_cupti()
-    except Unavailable:
-        return "events"
-    return "replay"
 
 
 def _versions() -> dict[str, str]:

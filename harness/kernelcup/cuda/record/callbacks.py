@@ -63,6 +63,9 @@ class Subscription:
             if not self._cupti.cuptiGetCallbackName(DRIVER_DOMAIN, number, ctypes.byref(name)) and name.value:
                 self._names[number] = name.value.decode()
 
+    def close(self) -> None:
+        self._cupti.cuptiUnsubscribe(self._subscriber)
+
     def watch(self, prefixes: tuple[str, ...], is_on: bool = True) -> None:
         """Starts or stops reporting the driver's functions whose names begin with one of the prefixes."""
         for number, name in self._names.items():
