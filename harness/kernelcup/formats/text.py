@@ -75,7 +75,7 @@ def clean_text(text: str, origin: str) -> str:
     """Drops the byte order mark, makes the line ends Unix's, and replaces what UTF-8 cannot hold."""
     # DOS ends a file with Ctrl-Z, and some transfers pad it with zeros.
     text = text.lstrip("\ufeff").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in text:
+    if "\0" in text or "\0" < text[:1] < "\t":
         raise InputError(f"{origin} is not a text file.")
     return valid_unicode(text)
 
