@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from kernelcup.cuda.abilities import timer_tick_us
-from kernelcup.cuda.speed_of_light import speed_of_light
+from kernelcup.cuda.abilities import speed_of_light, timer_tick_us
 from kernelcup.judge.candidate import Candidate
 from kernelcup.judge.clock import end_to_end_us, measure_overhead, whole_call_us
 from kernelcup.judge.problem import Problem

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from kernelcup.building import watching
+from kernelcup.building import extensions
 from kernelcup.cuda.record.callbacks import Unavailable
 from kernelcup.cuda.record.taping import Taping, skip_addresses
 from kernelcup.cuda.tape import Span
@@ -50,12 +50,12 @@ def _install(
     task_folder: Path,
     sources: Path,
     channel: Channel[calls.Request],
-    on_built: watching.OnBuilt,
+    on_built: extensions.OnBuilt,
 ) -> None:
     lay_out(load.task_files, task_folder)
     sys.path.insert(0, str(task_folder))
     lay_out(load.entry.files, sources)
-    watching.watch_builds(
+    extensions.watch_builds(
         lambda active: channel.send(calls.Building(active)), on_built, load.entry.binding == "tvm-ffi"
     )
 
@@ -70,7 +70,7 @@ class Worker:
         self._task_folder, self._sources = task_folder, sources
         self._skipped = skip_addresses() if start.records else None
         # The driver makes one context at a time, so this costs nothing while the replayer gets its own.
-        watching.import_extension_builder()
+        extensions.import_extension_builder()
         self._memory = open_memory(start.on_gpu)
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._kernel: Kernel = _echo
