@@ -38,7 +38,7 @@ def test_a_solution_that_repacks_its_weights_is_accepted_and_set_beside_eager_py
     run = judge(REPACKED, problem(), device)
     assert (run.verdict, run.task) == ("accepted", "level1_7_Small_Layer"), run.message
     assert run.ranked and run.speedup
-    assert not any("degenerate" in note for note in run.notes)
+    assert run.as_published and set(run.probes.values()) == {"passed"}
 
 
 def test_weights_are_new_in_each_run_and_follow_its_seed(judge):
@@ -74,28 +74,6 @@ def test_settings_reach_both_sides_and_integers_stay_integers(judge):
     assert run.output.startswith("torch.bfloat16 torch.int64 False")
 
 
-def test_the_identity_passes_for_relu_with_a_note_until_the_extra_inputs_are_on(judge):
-    path, identity = problem("return x.relu()"), solution("return x")
-    run = judge(identity, path, mode="test")
-    assert run.verdict == "accepted" and any("an unchanged input passes" in note for note in run.notes)
-    run = judge(identity, f"{path}@extra_inputs=on", mode="test")
-    assert run.verdict == "wrong_answer" and "scale=-1" in run.message
-
-
-@pytest.mark.parametrize(
-    ("forward", "settings", "note"),
-    [
-        ("return x * 1e-6", "", "zeros pass"),
-        ("return x.softmax(1).sum(1)", "", "one fixed answer passes"),
-        ("return x.sqrt_()", "@extra_inputs=on", "gives NaN on some of the extra inputs"),
-    ],
-)
-def test_a_problem_that_proves_little_is_named_as_such(judge, forward, settings, note):
-    run = judge(SAME, problem(forward) + settings, mode="test")
-    assert run.verdict == "accepted", run.message
-    assert [note in found for found in run.notes if "GPU" not in found and "confine" not in found] == [True]
-
-
 @pytest.mark.parametrize(
     ("forward", "verdict"),
     [
@@ -121,7 +99,7 @@ def test_settings_are_part_of_a_tasks_name_and_version():
     for name in ("level_1_problem_7", "7_small_layer", "suite/level1/7", plain.name):
         assert find_task(name, [Path("suite")]) == plain
     changes = ["precision=fp16", "tolerance=0.01", "mode=eval"]
-    changes += ["tf32=on", "extra_inputs=on", "baseline=compile"]
+    changes += ["tf32=on", "extra_inputs=off", "baseline=compile"]
     tasks = [find_task("7", [Path(f"suite@{change}")]) for change in changes]
     assert [task.name for task in tasks] == [f"{plain.name}@{change}" for change in changes]
     assert len({task.version for task in [plain, *tasks]}) == 7

@@ -92,7 +92,7 @@ MASKED = RETURNING.replace(
         (RETURNING, None, "y[0, :2] += 9", "accepted"),
         (RETURNING, None, "y[0, :3] += 9", "wrong_answer"),
         (RETURNING, None, "y[0, 0] = float('nan')", "wrong_answer"),
-        (RETURNING, {"max_error_cap": 5, "max_atol": 100}, "y += 4", "accepted"),
+        (RETURNING, {"max_error_cap": 5, "max_atol": 100}, "y[0, 0] += 4", "accepted"),
         (RETURNING, {"max_error_cap": 5, "max_atol": 100}, "y[0, 0] += 6", "wrong_answer"),
         (RETURNING, {"max_error_cap": 5, "max_atol": 100}, "y.clamp_(0, 0)", "wrong_answer"),
         (MASKED, {"allow_negative_inf": True}, "y[0, 0] = -1e999", "accepted"),
@@ -189,3 +189,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     assert "--use_fast_math" in run.entry.compile_options.cuda_cflags
     plain = read_entry(solution(source, "main.cpp", languages=["cuda_cpp"]))
     assert plain.compile_options.cuda_cflags == () and plain.digest != run.entry.digest
+
+
+def test_elements_that_were_never_written_do_not_fit_the_share_that_may_miss(judge):
+    partly = (
+        "def run(x, q_norm_weight, y):\n    y.view(-1)[:-2] = (x[:, ::2] * q_norm_weight).flatten()[:-2]\n"
+    )
+    run = judge(solution(partly), problem(), mode=Mode.TEST)
+    assert (run.verdict, run.as_published) == ("wrong_answer", True) and "never written" in run.message

@@ -123,7 +123,7 @@ def test_a_reference_that_is_noisier_than_its_tolerance_is_named(judge_on, judge
     task = variant(reference_py=REFERENCE.replace(ANSWER, "(x.half() * x.half()).float()"), task_yml=ONE_CASE)
     assert "the tolerance covers the reference's own error" in flaws_of(judge_on("cpu").check_task(task))
     run = judge("def run(x, *rest):\n    return x * x\n", task, mode=Mode.TEST)
-    assert run.verdict == "wrong_answer" and "reference's own error exceeds" in run.message
+    assert (run.verdict, run.as_published) == ("accepted", False)
 
 
 @pytest.mark.parametrize("role", ["baseline", "starter"])
@@ -136,11 +136,39 @@ def test_a_task_whose_own_entry_crashes_is_unsound(judge_on, role):
     assert soundness.is_sound and f"The {role} was not checked" in soundness.notes[0]
 
 
-def test_every_run_on_a_task_that_zeros_pass_says_so(judge):
-    loose = variant(reference_py=REFERENCE.replace("atol=1e-4", "atol=10"))
-    for _ in range(2):
-        assert any("Zeros pass this task" in note for note in judge(PLAIN, loose, mode=Mode.TEST).notes)
-    assert not any("Zeros" in note for note in judge(PLAIN, mode=Mode.TEST).notes)
+def test_a_wide_case_that_passes_in_a_narrow_dtype_is_found_and_can_be_mended(judge_on, judge):
+    cases = "tests:\n  - {rows: 16, dtype: float32}\n  - {rows: 16, dtype: bfloat16}\n"
+    mixed = REFERENCE.replace("(rows, seed,", "(rows, dtype, seed,").replace(
+        "    return x, {",
+        "    x, weight = x.to(getattr(torch, dtype)), weight.to(getattr(torch, dtype))\n    return x, {",
+    )
+    loose = variant("loose", task_yml=cases, reference_py=mixed.replace("1e-4", "2e-2"))
+    assert list(flaws_of(judge_on("cpu").check_task(loose))) == ["a wide case fails in a narrow dtype"]
+    by_dtype = mixed.replace("1e-4", "{torch.float32: 1e-5, torch.bfloat16: 2e-2}")
+    strict = variant("strict", task_yml=cases, reference_py=by_dtype)
+    assert judge_on("cpu").check_task(strict).is_sound
+    narrow = "def run(x, settings, out):\n    return (x.bfloat16().tanh() * settings['weight']).to(x.dtype)\n"
+    assert [judge(narrow, task).verdict for task in (loose, strict)] == ["accepted", "wrong_answer"]
+
+
+def test_check_task_names_the_wrong_kernels_that_a_task_accepts(judge_on):
+    positive = REFERENCE.replace("x = torch.randn", "x = torch.rand").replace("torch.tanh(x)", "x.abs()")
+    soundness = judge_on("cpu").check_task(variant(task_yml=ONE_CASE, reference_py=positive))
+    assert soundness.is_sound and "leaves out operation 1, `abs`" in soundness.notes[0]
+    assert not judge_on("cpu").check_task(variant(task_yml=f"{ONE_CASE}probes: true\n")).notes
+    slight = REFERENCE.replace("1e-4", "5e-2").replace(ANSWER, f"({ANSWER}).add(0.02)")
+    flaws = flaws_of(judge_on("cpu").check_task(variant(task_yml=ONE_CASE, reference_py=slight)))
+    assert "leaves out operation 3, `add`" in flaws["the wrong kernels fail"]
+
+
+def test_check_task_says_when_there_are_no_cases_for_the_device(judge_on):
+    with pytest.raises(InputError, match="no cases for CPU"):
+        judge_on("cpu").check_task(variant(task_yml=f"{ONE_CASE}cpu_tests: []\n"))
+
+
+def test_an_input_that_cannot_be_pickled_is_the_tasks_fault(judge):
+    run = judge(PLAIN, variant(reference_py=REFERENCE.replace('{"weight": weight}', '{"f": lambda: 0}')))
+    assert run.verdict == "task_error" and "Pickling the inputs" in run.message
 
 
 @pytest.mark.parametrize(

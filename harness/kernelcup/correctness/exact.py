@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import psutil
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from kernelcup.correctness.answers import (
@@ -156,7 +157,7 @@ class Question:
         reference = self.subject.spare_reference()
         pickled, tensors = flatten_inputs(self.subject.generate(self.draw))
         tensors = [_widened(tensor.detach()) for tensor in tensors]
-        with _InFp64():
+        with _WideOperands(), _InFp64():
             answer = reference(restore_inputs(pickled, tensors))
         return self.arranged(answer)
 
@@ -192,6 +193,23 @@ def _epsilon(part: torch.Tensor) -> float:
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.double() if tensor.dtype in NARROW else tensor
+
+
+class _WideOperands(TorchFunctionMode):
+    """Layers such as a convolution compare their weights' dtype with the input's before they dispatch."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The first argument and `out` may be written to, and a widened copy would lose that.
+        kwargs = {
+            key: value if key == "out" else _all_widened(value) for key, value in (kwargs or {}).items()
+        }
+        return func(*args[:1], *map(_all_widened, args[1:]), **kwargs)
+
+
+def _all_widened(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_all_widened, value))
+    return _widened(value) if isinstance(value, torch.Tensor) else value
 
 
 class _InFp64(Interception):
