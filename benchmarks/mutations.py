@@ -73,7 +73,7 @@ def judge_variants(problem: Problem) -> Row:
     """Gives each variant `theirs`, and `ours`, which is "accepted" or says what refused it."""
     problem.begin_run(MODEL_SEED)
     survey = problem.survey({})
-    row: Row = {"timed_on": survey.timed_on, "narrowed": bool(survey.limits), "variants": {}}
+    row: Row = {"timed_on": survey.timed_on, "narrowed": any(survey.limits.values()), "variants": {}}
     row["task_error"] = "constant_answer" if problem.ranks_nobody({}) else None
     left = variants_of(problem)
     for seed, probe in enumerate([None, *survey.probes], FIRST_SEED):

@@ -178,5 +178,5 @@ ctypes.CDLL = Hiding
 
 
 def test_a_crash_in_the_recorder_is_the_judges_fault(judge):
-    run = judge(f"{WITH_TOOLS}Recorder.tape = lambda *arguments: ctypes.string_at(0)", "twice", "cuda")
+    run = judge(f"{WITH_TOOLS}Recorder.tape = lambda *arguments: ctypes.string_at(0)", device="cuda")
     assert (run.verdict, run.cause) == ("judge_error", "judge_failed") and "recorded" in run.message

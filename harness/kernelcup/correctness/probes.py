@@ -34,9 +34,9 @@ def _signed(tensor: torch.Tensor, seed: int) -> torch.Tensor:
 
 def _uneven(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     for axis, length in enumerate(tensor.shape):
-        # Axes of one length get the same steps, for the sake of symmetry.
+        # Axes of one length get the same steps, for the sake of symmetry. They rise, so no half is typical.
         steps = 0.25 + 1.5 * torch.rand(STEPS, generator=torch.Generator().manual_seed(seed + length))
-        factors = steps.to(tensor)[torch.arange(length, device=tensor.device) * STEPS // length]
+        factors = steps.sort().values.to(tensor)[torch.arange(length, device=tensor.device) * STEPS // length]
         tensor.movedim(axis, -1).mul_(factors)
     return tensor
 
@@ -52,7 +52,7 @@ PROBES = {
     ),
     "uneven": Probe(
         _uneven,
-        "each axis of each input is scaled in eight steps, between 0.25 and 1.75",
+        "each axis of each input is scaled in eight rising steps, between 0.25 and 1.75",
         "a part of an input that is taken for the whole, or an answer that is stored",
     ),
     "loud": Probe(

@@ -55,8 +55,8 @@ def judge_as_published(question: Question, output: object) -> Match:
 def judge_output(question: Question, survey: Survey, output: object) -> Match:
     got, tolerance = question.arranged(output), question.subject.tolerance
     if question.draw.probe:
-        return same_function(question, got)
-    if tolerance is None:
+        match = same_function(question, got)
+    elif tolerance is None:
         match = question.subject.check(question.data, output)
     else:
         match = match_strictly(tolerance, question.data, got, question.expected)
@@ -182,14 +182,21 @@ def _ever_more_exact(question: Question) -> Iterator[Parts]:
 
 def _within_limits(question: Question, survey: Survey, got: Any, match: Match) -> Match:
     """Rule 3."""
-    for name, part, right in paired(got, question.expected) if survey.limits else ():
-        if limit := survey.limits.get(name):
+    limits = survey.limits.get(probe := question.draw.probe, {})
+    for name, part, right in (
+        paired(got, question.expected) if limits and (not probe or question.is_fit) else ()
+    ):
+        if limit := limits.get(name):
             allowed = limit.rms_error * max(1.0, size_of(right) / (limit.size or math.inf))
             if not (error := gap(part, right).rms) <= allowed:
                 reason = (
                     f"The task's tolerance would pass {limit.shortcut}, or nearly, so it is narrowed here: "
                     f"the RMS error of {name} is {error:.3g}, where {allowed:.3g} is allowed."
                 )
+                if probe:
+                    return _refusal(
+                        question, name, part, allowed, [_heading(question), reason], Cause.DIFFERENT_FUNCTION
+                    )
                 refusal = _refusal(question, name, part, allowed, [reason], Cause.WRONG_VALUES)
                 refusal.as_published = match.as_published
                 return refusal

@@ -47,10 +47,14 @@ class Limit(NamedTuple):
     """What the task's own tolerance would pass."""
 
 
+Limits = dict[str, Limit]
+
+
 class Survey(NamedTuple):
     signals: dict[str, float] = {}  # noqa: RUF012
     """How far a new input moves each part of the answer, as an RMS."""
-    limits: dict[str, Limit] = {}  # noqa: RUF012
+    limits: dict[str | None, Limits] = {}  # noqa: RUF012
+    """By probe, and under None for the task's own inputs."""
     probes: tuple[str, ...] = ()
     timed_on: str | None = None
     """The probe whose inputs the timed calls get, since on the usual ones a kernel could skip its work."""
@@ -59,42 +63,46 @@ class Survey(NamedTuple):
 
 def survey_case(subject: Subject, params: Params, probes: Sequence[str]) -> Survey:
     """`probes` are those that may be used. The seeds are fixed, so every run gets the same rules."""
-    question, shortcuts = _draw_answers(subject, params, None)
-    right = parts_of(question.expected)
+    usual = _draw_answers(subject, params, None)
+    question, shortcuts = usual
     farthest = [*shortcuts.values()][-1]
-    survey = Survey(
-        signals={name: gap(part, farthest[name]).rms for name, part in right.items()},
-        probes=tuple(probe for probe in probes if probe in USUAL_PROBES),
-    )
-    blind = {shortcut: list(_blind_parts(question, wrong)) for shortcut, wrong in shortcuts.items()}
-
-    def narrowed(noise: Callable[[str], float]) -> tuple[dict[str, Limit], bool]:
-        """The limits that lie above that noise, and whether every shortcut then fails."""
-        limits: dict[str, Limit] = {}
-        all_fail = True
-        for shortcut, wrong in shortcuts.items():
-            found = {
-                name: Limit(max(MOST_OF_THE_WAY * distance, noise(name)), size_of(right[name]), shortcut)
-                for name in blind[shortcut]
-                if 0 < (distance := gap(right[name], wrong[name]).rms) < math.inf
-                and distance >= 2 * noise(name)
-            }
-            limits = {name: min(limit, limits.get(name, limit)) for name, limit in (limits | found).items()}
-            if not found and 0 < len(blind[shortcut]) == len(right):
-                all_fail &= not _passes(question, question.answer_with(wrong), question.expected)
-        return limits, all_fail
-
-    if probes:
-        # With probes to fall back on, no kernel need be refused for its low precision.
-        limits, all_fail = narrowed(lambda name: max(_allowance(question, name), question.rounding(name)))
+    signals = {name: gap(part, farthest[name]).rms for name, part in parts_of(question.expected).items()}
+    survey = Survey(signals, {}, tuple(probe for probe in probes if probe in USUAL_PROBES))
+    # With probes to choose from, inputs are sought first on which no kernel is refused for its low precision.
+    lenient = [(probe, _coarse_rounding) for probe in [None, *probes] if probes]
+    for probe, noise in [*lenient, *((probe, Question.rounding) for probe in [*reversed(probes), None])]:
+        limits, all_fail = _narrowed(*(_draw_answers(subject, params, probe) if probe else usual), noise)
+        if all_fail or not probe:
+            survey.limits[probe] = limits
         if all_fail:
-            return survey._replace(limits=limits)
-        if moving := next((probe for probe in probes if _moves_the_answer(subject, params, probe)), None):
-            return survey._replace(
-                limits=limits, probes=tuple(dict.fromkeys([*survey.probes, moving])), timed_on=moving
-            )
-    limits, all_fail = narrowed(question.rounding)
-    return survey._replace(limits=limits, is_constant=not all_fail)
+            needed = [probe] if probe and probe not in survey.probes else []
+            return survey._replace(probes=(*survey.probes, *needed), timed_on=probe)
+    return survey._replace(is_constant=True)
+
+
+def _narrowed(
+    question: Question, shortcuts: dict[str, Parts], noise: Callable[[Question, str], float]
+) -> tuple[Limits, bool]:
+    """The limits that lie well above the noise, and whether every shortcut then fails."""
+    right, is_probe = parts_of(question.expected), question.draw.probe is not None
+    limits: Limits = {}
+    all_fail = bool(shortcuts)
+    for shortcut, wrong in shortcuts.items():
+        # The task's tolerance does not hold on a probe.
+        blind, is_narrowed = list(right if is_probe else _blind_parts(question, wrong)), False
+        for name in blind:
+            distance = gap(right[name], wrong[name]).rms
+            if 0 < distance < math.inf and distance >= 2 * (least := noise(question, name)):
+                limit = Limit(max(MOST_OF_THE_WAY * distance, least), size_of(right[name]), shortcut)
+                limits[name], is_narrowed = min(limit, limits.get(name, limit)), True
+        if not is_narrowed and 0 < len(blind) == len(right):
+            all_fail &= not is_probe and not _passes(question, question.answer_with(wrong), question.expected)
+    return limits, all_fail
+
+
+def _coarse_rounding(question: Question, name: str) -> float:
+    exact = question.in_fp64 or question.without_tf32 or parts_of(question.expected)
+    return max(question.allowance(name, exact), question.rounding(name))
 
 
 def _draw_answers(subject: Subject, params: Params, probe: str | None) -> tuple[Question, dict[str, Parts]]:
@@ -163,15 +171,3 @@ def _passes(question: Question, answer: Any, expected: Any) -> bool:
         if is_out_of_memory(error):
             raise
         return False
-
-
-def _moves_the_answer(subject: Subject, params: Params, probe: str) -> bool:
-    question, shortcuts = _draw_answers(subject, params, probe)
-    return bool(shortcuts) and any(
-        all(0 < gap(part, wrong[name]).rms >= 2 * _allowance(question, name) for wrong in shortcuts.values())
-        for name, part in parts_of(question.expected).items()
-    )
-
-
-def _allowance(question: Question, name: str) -> float:
-    return question.allowance(name, question.in_fp64 or question.without_tf32 or parts_of(question.expected))

@@ -194,8 +194,8 @@ class Candidate:
         is_poison = any(isinstance(got, float) and looks_like_poison(got) for got in worst)
         is_spoilt = is_poison or any(isinstance(got, str) or abs(got) > HUGE for got in worst)
         if is_spoilt and filling and self._job.purpose != "one call":
-            clean = self._again(question.draw, filling=0)
-            if clean.passed and not self._again(question.draw, filling).passed:
+            spoilt, clean = (self._again(question.draw, byte) for byte in (filling, 0))
+            if clean.passed and not spoilt.passed:
                 return Match(False, OVERRUN, clean.accuracy, Cause.OUT_OF_BOUNDS, None, clean.as_published)
         hint = POISON_HINT if is_poison else "" if match.as_published else self._likely_cause(match)
         message = f"{match.message}\n{hint}".rstrip()

@@ -54,6 +54,7 @@ class Transfer:
         if zone_byte == 0:
             # What the earlier zones held must not stay behind, in the gaps between later inputs.
             self._private.zero_()
+            self._boxes["inbox"].zero_()
         inputs.copy_into(self._private_bytes(input_bytes).data_ptr(), self._memory)
         input_zones.fill_zones(inputs.layout, self._private, self._zone_byte)
         self._memory.synchronize()
