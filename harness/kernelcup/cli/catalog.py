@@ -39,7 +39,7 @@ def tasks(
         described = [_row(statement)]
     elif server:
         with connect(server) as remote:
-            described = [_row(statement) for statement in remote.sheets()]
+            described = [_row(statement) for statement in remote.statements()]
     else:
         listings = visible_tasks([*map(Path, given)] or [*collections, *default_collections()])
         described = [_describe(listing) for listing in listings]
@@ -73,7 +73,7 @@ def _statement(task: str, collections: tuple[Path, ...], server: str | None) -> 
     if not server:
         return statement_of(find_task(task, collections))
     with connect(server) as remote:
-        return remote.sheet(task)
+        return remote.statement(task)
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,16 @@ from typing import Any
 from kernelcup.formats.json_files import convert, read_records, refuse_surrogates
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import RUN_FORMAT, Mode, Run, Verdict, Withdrawal
-from kernelcup.model.upgrade import upgraded
 
 # A sweep's `--json` is one value, however many runs it holds.
 NO_LIMIT = -1
 
 
-def read_runs(path: Path) -> Iterator[tuple[Run, Withdrawal | None]]:
+def read_runs(path: Path, migrate: Callable[[Any], Any]) -> Iterator[tuple[Run, Withdrawal | None]]:
     for record, origin in read_records(path, document_limit_bytes=NO_LIMIT):
         results = record.get("results") if isinstance(record, dict) else None
         for item in results if isinstance(results, list) else [record]:
-            yield _read_run(item, origin)
+            yield _read_run(migrate(item) if isinstance(item, dict) else item, origin)
 
 
 def _read_run(record: Any, origin: str) -> tuple[Run, Withdrawal | None]:
@@ -30,7 +29,7 @@ def _read_run(record: Any, origin: str) -> tuple[Run, Withdrawal | None]:
     if version > RUN_FORMAT:
         raise InputError(f"{origin} is from a newer kernelcup (format {version}). Upgrade to import it.")
     refuse_surrogates(record, origin)
-    run = convert(upgraded(record), Run, origin)
+    run = convert(record, Run, origin)
     if flaw := _flaw(run):
         raise InputError(f"{origin}: {flaw}.")
     withdrawn = record.get("withdrawn")
