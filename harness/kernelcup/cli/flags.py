@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
+from kernelcup.formats.text import valid_unicode
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path)
@@ -22,8 +24,6 @@ class Amount(click.FloatRange):
 
 
 def text(typed: str) -> str:
-    from kernelcup.formats.text import valid_unicode
-
     return valid_unicode(typed).strip()
 
 

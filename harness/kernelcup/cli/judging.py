@@ -41,9 +41,8 @@ def judge_one(
 ) -> None:
     if watch + debug + (wrap is not None) > 1:
         raise click.UsageError("Give only one of --watch, --debug and --wrap.")
-    output, options = Output(json_path, trace, inputs=[sub]), make_options(command=typed_command(), **given)
-    entry = read_entry(sub)
-    problem = choose_task(task, collections, entry.task_hint)
+    options, entry = make_options(command=typed_command(), **given), read_entry(sub)
+    problem, output = choose_task(task, collections, entry.task_hint), Output(json_path, trace)
     if debug or wrap is not None:
         if json_path or trace or dump:
             raise click.UsageError(
@@ -95,9 +94,9 @@ def compare(
     """
     if len(subs := subs + unflagged) != 2:
         raise click.UsageError("Give --sub twice: the old entry, then the new.")
-    output, options = Output(json_path, inputs=subs), make_options(command=typed_command(), **given)
+    options = make_options(command=typed_command(), **given)
     old, new = (_from_path_or_store(sub, store_path) for sub in subs)
-    problem = choose_task(task, collections, new.task_hint or old.task_hint)
+    problem, output = choose_task(task, collections, new.task_hint or old.task_hint), Output(json_path)
     with (
         judging_progress() as show,
         Judge(problem, device=device, store=store_path, on_progress=show) as judge,

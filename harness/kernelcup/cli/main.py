@@ -9,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from kernelcup.cli import flags
+from kernelcup.formats.text import INPUTS
 from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError, suggestion
 
@@ -130,6 +131,7 @@ def _hand_down(ctx: click.Context, name: str) -> None:
 
 
 def main() -> None:
+    INPUTS.is_kept = True
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

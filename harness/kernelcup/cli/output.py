@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from kernelcup.formats.text import INPUTS
 from kernelcup.model.errors import InputError
 from kernelcup.report.terminal import Terminal
 
@@ -30,10 +31,10 @@ class Output:
         paths = [path for path in (json_path, *other_paths) if path]
         if len(set(paths)) < len(paths):
             raise InputError("Two outputs cannot go to the same place.")
+        for path in inputs:
+            INPUTS.add(path)
         for path in paths:
             _check(path)
-            if path != STANDARD_OUTPUT and path.resolve() in map(Path.resolve, inputs):
-                raise InputError(f"{path} is an input, and was not overwritten.")
 
     def json(self, value: object) -> None:
         if self.json_path:
@@ -82,6 +83,8 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
+            # A sweep reads further tasks while it writes.
+            _check(path)
             if target.exists():
                 shutil.copymode(target, draft)
             draft.replace(target)
@@ -94,6 +97,10 @@ def _check(path: Path) -> None:
         return
     if path.is_dir():
         raise InputError(f"{path} cannot be written: it is a folder.")
+    if path.is_file() and path.resolve() in INPUTS.paths:
+        raise InputError(f"{path} is an input, and was not overwritten.")
+    if path.name.endswith(("-wal", "-shm")) and Path(str(path)[:-4]).is_file():
+        raise InputError(f"{path} is part of a database, and was not overwritten.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_file():

@@ -58,7 +58,7 @@ def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ..
     total = sum(1 for _ in read_sources(sources, given["author_from_folder"])) if is_countable else None
     if total == 0:
         raise InputError(f"There are no entries in {', '.join(map(str, paths))}.")
-    _sweep(problem, collections, sources, total, inputs=sources, **given)
+    _sweep(problem, collections, sources, total, **given)
 
 
 @click.command()
@@ -111,10 +111,9 @@ def _sweep(
     store_path: Path,
     json_path: Path | None,
     author_from_folder: bool = False,
-    inputs: Sequence[Path] = (),
     **given: Any,
 ) -> None:
-    output, options = Output(json_path, inputs=inputs), make_options(**given)
+    output, options = Output(json_path), make_options(**given)
     counts, started = SweepCounts(collections), time.monotonic()
     with (
         _json_stream(json_path, counts) as emit,

@@ -52,7 +52,7 @@ def new(name: str) -> None:
 @flags.json
 def check_task(name: str, collections: tuple[Path, ...], device: str, json_path: Path | None) -> None:
     """Prove that a task follows its seed, tells right answers from wrong, and accepts its own entries."""
-    output, task = Output(json_path), find_task(name, collections)
+    task, output = find_task(name, collections), Output(json_path)
     with judging_progress() as show, Judge(task, device=device, on_progress=show) as judge:
         answer = judge.check_task()
     if failure := answer.failure:

@@ -26,46 +26,52 @@ PASSING_ON = ("all", "any", "bool", "int", "str", "tuple")
 
 
 def is_raised_on_purpose(error: BaseException, folder: Path) -> bool:
-    places = _own_places(error, folder)
-    return bool(places) and places[-1].raises_on_purpose(error)
+    return any(place.raises_on_purpose(error) for place in _own_places(error, folder, -1))
 
 
 def gave_up_over_the_gpu(error: BaseException, folder: Path, on_gpu: bool) -> bool:
-    places = _own_places(error, folder)
-    if not places:
-        return False
-    place, caller = places[-1], places[-2] if len(places) > 1 else None
-    if place.raises_on_purpose(error):
-        return any(_Question(place, caller, on_gpu).is_in(test) for test in place.conditions())
-    # `torch.version.cuda.split(".")`: the answer was None.
-    if isinstance(error, AttributeError) and error.obj is None and place.statement and not on_gpu:
-        reads = (node for node in ast.walk(place.statement) if isinstance(node, ast.Attribute))
-        used = (node.value for node in reads if node.attr == error.name)
-        return any(_Question(place, caller, on_gpu).is_in(node) for node in used)
-    return False
+    callers = _own_places(error, folder, -2)
+    return any(
+        _Question(place, callers, on_gpu).is_in(node)
+        for place in _own_places(error, folder, -1)
+        for node in place.suspects(error, on_gpu)
+    )
 
 
-def _own_places(error: BaseException, folder: Path) -> list["_Place"]:
-    """The last two: where it was raised, and where that was called."""
+def _own_places(error: BaseException, folder: Path, index: int) -> list["_Place"]:
+    """Lists the statements on the line where it was raised (-1), or from where that was called (-2)."""
     steps = traceback.walk_tb(error.__traceback__)
     own = [(frame, line) for frame, line in steps if frame.f_code.co_filename.startswith(f"{folder}/")]
-    return [_Place(*step) for step in own[-2:]]
+    if len(own) < -index:
+        return []
+    frame, line = own[index]
+    try:
+        module = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except (SyntaxError, RecursionError):
+        return []
+    statements = (node for node in ast.walk(module) if isinstance(node, ast.stmt))
+    running = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
+    # Semicolons put several statements on one line, and a traceback's line may be any of them.
+    nests = [[outer for outer in running if node in ast.walk(outer)] for node in running]
+    innermost = (nest for nest in nests if not any(nest[-1] in other[:-1] for other in nests))
+    return [_Place(frame, module, nest) for nest in innermost]
 
 
 class _Place:
-    """A line that was running, with the statements around it, from the module inwards."""
+    """A statement that may have been running, with the statements around it, from the module inwards."""
 
-    def __init__(self, frame: FrameType, line: int) -> None:
-        self.frame, self.line = frame, line
-        try:
-            self.module = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-        except (SyntaxError, RecursionError):
-            self.module = ast.Module([], [])
-        statements = (node for node in ast.walk(self.module) if isinstance(node, ast.stmt))
-        self.around = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
-        self.statement = self.around[-1] if self.around else None
-        functions = (node for node in reversed(self.around) if isinstance(node, ast.FunctionDef))
-        self.function = next(functions, None)
+    def __init__(self, frame: FrameType, module: ast.Module, around: list[ast.stmt]) -> None:
+        self.frame, self.module, self.around, self.statement = frame, module, around, around[-1]
+        self.function = next((node for node in reversed(around) if isinstance(node, ast.FunctionDef)), None)
+
+    def suspects(self, error: BaseException, on_gpu: bool) -> Iterator[ast.AST]:
+        """Yields the expressions whose value made this statement raise the error."""
+        if self.raises_on_purpose(error):
+            yield from self.conditions()
+        # In `torch.version.cuda.split(".")`, the answer was None.
+        elif isinstance(error, AttributeError) and error.obj is None and not on_gpu:
+            reads = (node for node in ast.walk(self.statement) if isinstance(node, ast.Attribute))
+            yield from (node.value for node in reads if node.attr == error.name)
 
     def raises_on_purpose(self, error: BaseException) -> bool:
         match self.statement:
@@ -89,15 +95,15 @@ class _Place:
             yield parent.test
             return
         # Branches that were not taken, and would have returned.
-        earlier = (node for node in getattr(parent, "body", []) if node.lineno < self.line)
+        earlier = (node for node in getattr(parent, "body", []) if node.lineno < self.statement.lineno)
         yield from (n.test for n in earlier if isinstance(n, ast.If) and isinstance(n.body[-1], ast.Return))
 
 
 class _Question:
     """Follows a condition back through the names that carry its answer."""
 
-    def __init__(self, place: _Place, caller: _Place | None, on_gpu: bool) -> None:
-        self._place, self._caller, self._on_gpu = place, caller, on_gpu
+    def __init__(self, place: _Place, callers: list[_Place], on_gpu: bool) -> None:
+        self._place, self._callers, self._on_gpu = place, callers, on_gpu
         self._asking = WHICH_GPU if on_gpu else ANY_GPU
         self._followed: set[str] = set()
 
@@ -144,11 +150,12 @@ class _Question:
             return True
         # As in `require(x.is_cuda, "...")`.
         parameters = [p.arg for p in self._place.function.args.args] if self._place.function else []
-        call = getattr(self._caller and self._caller.statement, "value", None)
-        if not self._caller or name not in parameters or not isinstance(call, ast.Call):
-            return False
-        given = call.args[parameters.index(name) :][:1]
-        return any(map(_Question(self._caller, None, self._on_gpu).is_in, given))
+        return name in parameters and any(
+            _Question(caller, [], self._on_gpu).is_in(argument)
+            for caller in self._callers
+            if isinstance(call := getattr(caller.statement, "value", None), ast.Call)
+            for argument in call.args[parameters.index(name) :][:1]
+        )
 
 
 def _origins(name: str, module: ast.Module) -> Iterator[ast.AST]:

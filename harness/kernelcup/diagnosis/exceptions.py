@@ -96,7 +96,8 @@ def _classify(error: BaseException, folder: Path, on_gpu: bool, loading: bool) -
         return _needing(need, raised, folder)
     if isinstance(error, CompilationError):
         raised = _failed_triton_kernel(error, raised, folder)
-    raised = replace(raised, message=raised.message + _sandbox_hint(error, folder))
+    hint = _left_behind_hint(error, folder) or _sandbox_hint(error, folder)
+    raised = replace(raised, message=raised.message + hint)
     if isinstance(error, SystemExit):
         raised = replace(raised, message=f"The entry called sys.exit({error.code!r}).\n{raised.message}")
     if loading:
@@ -116,6 +117,8 @@ def _failed_extension(error: BaseException, failure: Failure, folder: Path, on_g
         message = "The build failed:\n" + "\n".join(lines[first : first + CONTEXT_LINES])
         location = _compiler_location(lines[first], folder) or failure.location
         failure = replace(failure, message=message, headline=lines[first], location=location)
+    else:
+        failure = replace(failure, message=failure.message + _left_behind_hint(error, folder))
     if _NO_TOOLKIT.search(log) and on_gpu:
         message = "The entry needs nvcc, which was not found. Put it on PATH or set CUDA_HOME."
         return Failure(Cause.MISSING_SOFTWARE, message)
@@ -187,6 +190,23 @@ def _sandbox_hint(error: BaseException, folder: Path) -> str:
                 "in $TMPDIR, and can read little but installed software."
             )
     return ""
+
+
+def _left_behind_hint(error: BaseException, folder: Path) -> str:
+    """An entry of one file comes without the files that lay beside it, which its author may not expect."""
+    if isinstance(error, ImportError) and error.name:
+        missing = error.name.removeprefix("submission.")
+        # `from . import helper` fails in the entry's own module.
+        missing = "it" if missing == "submission" else f"`{missing}`" if error.path is None else ""
+    else:
+        path = Path(str(error.filename)) if isinstance(error, FileNotFoundError) else Path("/")
+        missing = f"`{path.name}`" if not path.is_absolute() or path.is_relative_to(folder) else ""
+    if not missing or sum(path.suffix != ".pyc" for path in folder.rglob("*.*")) > 1:
+        return ""
+    return (
+        f"\nThe entry is one file, and the files beside it were not taken. If {missing} is among them, give "
+        "--sub the folder that holds both, or FILE.py:FUNCTION, which brings what the file imports."
+    )
 
 
 def _pasting_hint(error: BaseException, folder: Path) -> str:

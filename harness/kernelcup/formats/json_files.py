@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -29,8 +30,8 @@ class JsonRecord(NamedTuple):
     error: InputError | None = None
 
 
-def read_json(path: Path, schema: type[Schema]) -> Schema:
-    return convert(parse_json(read_text(path, MAX_JSON_BYTES), str(path)), schema, str(path))
+def read_json(path: Path, schema: type[Schema], is_input: bool = True) -> Schema:
+    return convert(parse_json(read_text(path, MAX_JSON_BYTES, is_input), str(path)), schema, str(path))
 
 
 def parse_json(text: str, origin: str, first_line: int = 1) -> Any:
@@ -38,6 +39,10 @@ def parse_json(text: str, origin: str, first_line: int = 1) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         hint = FENCE_HINT if "```" in text[error.pos : error.pos + 5] else ""
+        if not (found := text[error.pos : error.pos + 1]).isascii():
+            hint = (
+                f" There is a {unicodedata.name(found, 'stray character').lower()} at column {error.colno}."
+            )
         raise InputError(
             f"{origin}:{first_line + error.lineno - 1}: not valid JSON: {error.msg}.{hint}"
         ) from None

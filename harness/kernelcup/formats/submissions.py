@@ -25,7 +25,7 @@ from kernelcup.formats.flashinfer.definitions import SOL_DEFINITION
 from kernelcup.formats.flashinfer.solutions import Solution, entry_from_solution
 from kernelcup.formats.json_files import convert, scan_records
 from kernelcup.formats.kernelbench.names import in_order_of_problem
-from kernelcup.formats.text import checked_files, read_opening, valid_unicode
+from kernelcup.formats.text import INPUTS, checked_files, read_opening, valid_unicode
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.submission import Submission
@@ -70,6 +70,7 @@ def read_sources(
             case str():
                 yield _attempt("submission.py", partial(entry_from_source, source))
             case Path() if _holds_records(source):
+                INPUTS.add(source)
                 for value, place, error in scan_records(source):
                     name = f"{source.name}:{place}"
                     yield _unreadable(name, error) if error else _read_line(value, name, f"{source}:{place}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
@@ -13,7 +14,26 @@ MAX_SOURCE_FILES = 200
 OPENING_BYTES = 512
 
 
-def read_text(path: Path, limit_bytes: int = MAX_SOURCE_BYTES) -> str:
+class InputLog:
+    """The files that a command has read, so that none of its outputs replaces one."""
+
+    def __init__(self) -> None:
+        self.paths: set[Path] = set()
+        self.is_kept = False
+        """Only the command line keeps the log. In a program that runs for weeks it would only grow."""
+
+    def add(self, path: Path) -> None:
+        if self.is_kept:
+            self.paths.add(Path(os.path.realpath(path)))
+
+
+INPUTS = InputLog()
+
+
+def read_text(path: Path, limit_bytes: int = MAX_SOURCE_BYTES, is_input: bool = True) -> str:
+    """A file is not `is_input` if it is read only to see what kind it is."""
+    if is_input:
+        INPUTS.add(path)
     try:
         with path.open("rb") as stream:
             content = stream.read(limit_bytes + 1)

@@ -9,23 +9,29 @@ from typing import Any
 
 import msgspec
 from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.composer import Composer, MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from kernelcup.formats.json_files import FENCE_HINT, Schema
 from kernelcup.formats.text import MAX_SOURCE_BYTES, read_text
 from kernelcup.model.errors import InputError, suggestion
+from kernelcup.model.task import MAX_CASES
 
 MAX_YAML_BYTES = 256 << 10
 MAX_YAML_NODES = 100_000
 MAX_YAML_DEPTH = 32
 
+# Text that was pasted from a page brings spaces that YAML takes for letters, and some cannot be seen.
+_PLAIN_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f\u3000", " " * 5, "\u200b\u2060\ufeff")
+# 1:30 is 90 to GPU MODE, and a comma or a space may group thousands, begin the decimals or part a list.
+_AMBIGUOUS_NUMBER = re.compile(r"[1-9]\d*(:[0-5]?\d)+|-?[1-9]\d{0,2}([, '’]\d{3})+(\.\d+)?|-?0,\d+")
+
 
 class YamlFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        text = read_text(path, MAX_YAML_BYTES)
+        text = read_text(path, MAX_YAML_BYTES).translate(_PLAIN_SPACES)
         try:
             self._root, self.content = _load(text)
         except YAMLError as error:
@@ -52,8 +58,12 @@ class YamlFile:
                 raise self.error(f"unknown key `{key}`.{suggestion(str(key), known)}", *keys, key)
 
     def convert(self, schema: type[Schema]) -> Schema:
+        """A key with nothing after it counts as left out."""
+        given = self.content
+        if isinstance(given, dict):
+            given = {key: value for key, value in given.items() if value is not None}
         try:
-            return msgspec.convert(self.content, schema, strict=False)
+            return msgspec.convert(given, schema, strict=False)
         except msgspec.ValidationError as error:
             problem, _, location = str(error).partition(" - at ")
             keys = [name or int(index) for name, index in re.findall(r"\.(\w+)|\[(\d+)\]", location)]
@@ -90,15 +100,32 @@ class _Refusal(MarkedYAMLError):
         super().__init__(problem=problem, problem_mark=node.start_mark)
 
 
+class _Composer(Composer):
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        node = super().compose_node(parent, index)
+        # The rest of a far longer list would take seconds to read.
+        if index == MAX_CASES and isinstance(node, MappingNode):
+            raise _Refusal(f"the list is over the limit of {MAX_CASES:,} cases", node)
+        if isinstance(node, ScalarNode) and not node.style:
+            mark, is_key = node.start_mark, index is None
+            # Within braces or brackets, the comma of 1,024 has already cut the number in two.
+            head = re.search(r"\d+,\Z", mark.buffer[max(mark.pointer - 20, 0) : mark.pointer])
+            is_tail = head and re.fullmatch(r"\d+" if is_key else r"0\d\d", node.value)
+            if is_tail or _AMBIGUOUS_NUMBER.fullmatch(node.value):
+                typed = reprlib.repr(head[0] + node.value if head and is_tail else node.value)
+                raise _Refusal(f"{typed} is ambiguous. Write a plain number, or quote text", node)
+        return node
+
+
 class _Constructor(SafeConstructor):
     def construct_object(self, node: Any, deep: bool = False) -> Any:
-        # GPU MODE reads the same files as YAML 1.1, in which `no` is false and 1:30 is 90.
-        if isinstance(node, ScalarNode) and not node.style:
-            if node.value.lower() in ("yes", "no", "on", "off"):
-                return self.construct_yaml_bool(node)
-            if re.fullmatch(r"[1-9]\d*(:[0-5]?\d)+", node.value):
-                advice = "Write a plain number, or quote text"
-                raise _Refusal(f"{reprlib.repr(node.value)} is ambiguous. {advice}", node)
+        # GPU MODE reads the same files as YAML 1.1, in which these words are booleans.
+        if (
+            isinstance(node, ScalarNode)
+            and not node.style
+            and node.value.lower() in ("yes", "no", "on", "off")
+        ):
+            return self.construct_yaml_bool(node)
         try:
             # A date stays text, since JSON has no dates.
             return node.value if node.tag.endswith("timestamp") else super().construct_object(node, deep)
@@ -108,7 +135,7 @@ class _Constructor(SafeConstructor):
 
 def _load(text: str) -> tuple[Node | None, Any]:
     reader = YAML(typ="safe", pure=True)
-    reader.Constructor, reader.max_depth = _Constructor, MAX_YAML_DEPTH + 1
+    reader.Composer, reader.Constructor, reader.max_depth = _Composer, _Constructor, MAX_YAML_DEPTH + 1
     reader.composer.warn_double_anchors = False
     if (root := reader.compose(text)) is None:
         return None, None

@@ -11,7 +11,7 @@ from kernelcup.formats.catalog import bundled_tasks, find_named
 from kernelcup.formats.functions.libraries import PROSE_SUFFIXES
 from kernelcup.formats.gpumode.folders import TASK_FILE, read_task_folder
 from kernelcup.formats.imports import OutsideImports, describe_outside, outside_imports
-from kernelcup.formats.text import valid_unicode
+from kernelcup.formats.text import INPUTS, valid_unicode
 from kernelcup.gate.changes import Change, changes_between, entries_of, strays, task_folders
 from kernelcup.gate.checks import Check, Gatekeeper
 from kernelcup.gate.library import PROJECT_FILE, Library, declared_in
@@ -46,6 +46,9 @@ def review(
         library = Library(snapshots, trees)
         for check in _Review(repository.root, edited, snapshots, library, gatekeeper, searched).checks():
             yield _presentable(check, snapshots)
+        # What was read in a copy is an input of the gate where it lies in the repository.
+        for path in [path.relative_to(folder) for path in INPUTS.paths if path.is_relative_to(folder)]:
+            INPUTS.add(repository.root.joinpath(*path.parts[1:]))
 
 
 def exit_code(checks: Sequence[Check], allow_unverified: bool) -> int:

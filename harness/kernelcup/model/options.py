@@ -39,6 +39,10 @@ class Choices(Struct, frozen=True, kw_only=True):
         keys = {key for params in tests + benchmarks for key in params}
         for key in self.overrides.keys() - keys:
             raise InputError(f"The task's cases have no parameter '{key}'.{suggestion(key, keys)}")
+        for key, value in self.overrides.items():
+            usual = {type(params[key]) for params in tests + benchmarks if key in params}
+            if isinstance(value, str) and usual <= {int, float}:
+                raise InputError(f"'{key}' is a number in every case, and '{value}' is not a plain number.")
         case = 1 if self.case is None and self.mode is Mode.PROFILE else self.case
         # A chosen case keeps its number, and so with the same seed its inputs.
         tested, timed = dict(enumerate(tests, 1)), dict(enumerate(benchmarks, 1))

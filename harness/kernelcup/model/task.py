@@ -5,11 +5,14 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from kernelcup.model.entry import Entry, Files
+from kernelcup.model.errors import InputError
 
 Params = dict[str, Any]
 RankingBy = Literal["last", "mean", "geom"]
 
 DEFAULT_TIMEOUT_S = 180.0
+# Each case costs the judge some milliseconds, which a far longer list would take out of an entry's time.
+MAX_CASES = 1000
 UTILS_SHIM = "from kernelcup.formats.gpumode.utils import *\n"
 # A task whose entries are no plain functions has a module of this name, which the worker loads them with.
 ADAPTER_MODULE = "entry_adapter"
@@ -47,6 +50,11 @@ class Task(Struct, frozen=True, kw_only=True):
     unsupported: str | None = None
     """Why no machine can judge this task."""
     notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        lists = (self.tests, self.benchmarks, self.cpu_tests or [], self.cpu_benchmarks or [])
+        if (count := max(map(len, lists))) > MAX_CASES:
+            raise InputError(f"{self.name} has a list of {count:,} cases, and the limit is {MAX_CASES:,}.")
 
     def timeout_s(self, mode: str) -> float:
         return self.timeouts_s.get(mode, DEFAULT_TIMEOUT_S)

@@ -14,7 +14,7 @@ from msgspec import Struct
 from kernelcup.formats.flashinfer.schema import CustomInput, Definition, StoredInput, Workload
 from kernelcup.formats.json_files import convert, read_json, read_records, refuse_surrogates
 from kernelcup.formats.task_versions import version_of
-from kernelcup.formats.text import check_size, clean_text, valid_unicode
+from kernelcup.formats.text import INPUTS, check_size, clean_text, valid_unicode
 from kernelcup.model.entry import Entry, digest_of, stays_inside
 from kernelcup.model.errors import InputError
 from kernelcup.model.task import UTILS_SHIM, Params, Task
@@ -50,7 +50,7 @@ class Heading(Struct):
 
 def name_of_definition(path: Path) -> str | None:
     with contextlib.suppress(InputError):
-        return valid_unicode(read_json(path, Heading).name)
+        return valid_unicode(read_json(path, Heading, is_input=False).name)
     return None
 
 
@@ -160,9 +160,13 @@ def _read_workloads(definition: Definition, files: list[Path]) -> list[Workload]
 
 
 def _objects(files: list[Path]) -> Iterator[tuple[dict[str, Any], str]]:
-    return (
-        (value, origin) for file in files for value, origin in read_records(file) if isinstance(value, dict)
-    )
+    for file in files:
+        for value, origin in read_records(file):
+            if isinstance(value, dict):
+                # Earlier results may lie among the files that are searched for workloads.
+                if "axes" in value or "workload" in value:
+                    INPUTS.add(file)
+                yield value, origin
 
 
 def _workload(given: Any, definition: Definition, origin: str) -> Workload:
@@ -206,6 +210,7 @@ def _sol_file(name: str, folder: Path) -> Path:
 
 
 def _digest_of_file(path: Path) -> str:
+    INPUTS.add(path)
     try:
         with path.open("rb") as stream:
             if stream.peek(len(LFS_POINTER)).startswith(LFS_POINTER):

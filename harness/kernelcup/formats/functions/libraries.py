@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kernelcup.formats.imports import imported_names, syntax_nodes
-from kernelcup.formats.text import read_text, valid_unicode
+from kernelcup.formats.text import INPUTS, read_text, valid_unicode
 from kernelcup.model.entry import COMPILED_SUFFIXES, HEADER_SUFFIXES, Entry, Files, stays_inside
 from kernelcup.model.errors import InputError
 
@@ -110,6 +110,7 @@ class _Library:
             if path.suffix in CODE_SUFFIXES:
                 self.files[name] = read_text(path, MAX_LIBRARY_BYTES)
             else:
+                INPUTS.add(path)
                 self.assets[name] = path.read_bytes()
             if path.suffix == ".py":
                 self._unread.append(path)

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -142,9 +143,14 @@ def _cases(
     for index, case in enumerate(listed):
         # Every call gets a new, secret seed.
         params = {key: lenient(value) for key, value in case.items() if key != "seed"}
-        for key in params.keys() - (accepted or params.keys()):
-            message = f"generate_input has no parameter `{key}`.{suggestion(key, accepted or ())}"
+        for key in params.keys() - (accepted or params).keys():
+            message = f"generate_input has no parameter `{key}`.{suggestion(key, accepted)}"
             raise document.error(message, kind, index, key)
+        for key, value in params.items():
+            # A word such as `auto` may be meant, whatever the annotation says, but `4k` or `1,5` is not.
+            if accepted.get(key) in ("int", "float") and isinstance(value, str) and re.match(r"\W?\d", value):
+                message = f"generate_input takes a number for `{key}`, and '{value}' is not a plain one."
+                raise document.error(message, kind, index, key)
         if not _is_plain(params):
             message = "a case may hold text, booleans, lists, finite numbers and integers of up to 64 bits."
             raise document.error(message, kind, index)
@@ -160,11 +166,13 @@ def _is_plain(params: Params) -> bool:
         return False
 
 
-def _generator_parameters(reference: ast.Module | None) -> set[str] | None:
+def _generator_parameters(reference: ast.Module | None) -> dict[str, str | None]:
+    """Gives each parameter's annotation, or nothing where any parameter may be accepted."""
     for node in reference.body if reference else []:
         if isinstance(node, ast.FunctionDef) and node.name == "generate_input" and not node.args.kwarg:
-            return {parameter.arg for parameter in node.args.args + node.args.kwonlyargs}
-    return None
+            parameters = node.args.args + node.args.kwonlyargs
+            return {p.arg: getattr(p.annotation, "id", None) for p in parameters}
+    return {}
 
 
 def _beside(folder: Path, name: str) -> Entry | None:
