@@ -124,3 +124,17 @@ def test_an_earlier_output_among_the_tasks_is_replaced():
 def test_an_entry_that_needs_a_file_beside_it_is_told_how_to_bring_it(judge, line, is_hinted):
     run = judge(write("entry.py", f"{line}\n{PLAIN.read_text()}"), mode="test")
     assert (run.cause, "give --sub the folder" in run.message) == ("import_failed", is_hinted)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "is empty"),
+        ("// mine\n{}", "no comments"),
+        ('{"a": 1,\n}', "comma"),
+        ('{"a":\u00a01}', "no-break"),
+    ],
+)
+def test_a_slip_in_json_is_named(text, cause):
+    with pytest.raises(InputError, match=cause):
+        find_task(write("definition.json", text))

@@ -38,16 +38,26 @@ def parse_json(text: str, origin: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        hint = FENCE_HINT if "```" in text[error.pos : error.pos + 5] else ""
-        if not (found := text[error.pos : error.pos + 1]).isascii():
-            hint = (
-                f" There is a {unicodedata.name(found, 'stray character').lower()} at column {error.colno}."
-            )
+        hint = _hint(text, error.pos)
         raise InputError(
             f"{origin}:{first_line + error.lineno - 1}: not valid JSON: {error.msg}.{hint}"
         ) from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"{origin}:{first_line}: not valid JSON: {error}.") from None
+
+
+def _hint(text: str, position: int) -> str:
+    """Names the slips of hand-edited JSON, of which the parser says only what it expected."""
+    before, rest = text[:position].rstrip(), text[position:]
+    if not text.strip():
+        return " The file is empty."
+    if "```" in rest[:5]:
+        return FENCE_HINT
+    if rest.startswith(("#", "//", "/*")):
+        return " JSON has no comments."
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return " JSON allows no comma after the last item."
+    return "" if rest[:1].isascii() else f" It found a {unicodedata.name(rest[0], 'stray sign').lower()}."
 
 
 def refuse_surrogates(value: object, origin: str) -> None:

@@ -12,6 +12,8 @@ from kernelcup.model.errors import InputError
 MAX_SOURCE_BYTES = 4 << 20
 MAX_SOURCE_FILES = 200
 OPENING_BYTES = 512
+# Text that was pasted from a page brings spaces that YAML and TOML take for letters, and some cannot be seen.
+PLAIN_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f\u3000", " " * 5, "\u200b\u2060\ufeff")
 
 
 class InputLog:

@@ -14,7 +14,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from kernelcup.formats.json_files import FENCE_HINT, Schema
-from kernelcup.formats.text import MAX_SOURCE_BYTES, read_text
+from kernelcup.formats.text import MAX_SOURCE_BYTES, PLAIN_SPACES, read_text
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.task import MAX_CASES
 
@@ -22,8 +22,6 @@ MAX_YAML_BYTES = 256 << 10
 MAX_YAML_NODES = 100_000
 MAX_YAML_DEPTH = 32
 
-# Text that was pasted from a page brings spaces that YAML takes for letters, and some cannot be seen.
-_PLAIN_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f\u3000", " " * 5, "\u200b\u2060\ufeff")
 # 1:30 is 90 to GPU MODE, and a comma or a space may group thousands, begin the decimals or part a list.
 _AMBIGUOUS_NUMBER = re.compile(r"[1-9]\d*(:[0-5]?\d)+|-?[1-9]\d{0,2}([, '’]\d{3})+(\.\d+)?|-?0,\d+")
 
@@ -31,7 +29,7 @@ _AMBIGUOUS_NUMBER = re.compile(r"[1-9]\d*(:[0-5]?\d)+|-?[1-9]\d{0,2}([, '’]\d{
 class YamlFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        text = read_text(path, MAX_YAML_BYTES).translate(_PLAIN_SPACES)
+        text = read_text(path, MAX_YAML_BYTES).translate(PLAIN_SPACES)
         try:
             self._root, self.content = _load(text)
         except YAMLError as error:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kernelcup.formats.functions.libraries import read_library
-from kernelcup.formats.text import read_text
+from kernelcup.formats.text import PLAIN_SPACES, read_text
 from kernelcup.gate.changes import Change, IsTouched
 from kernelcup.gate.snapshots import Snapshots, read_or_explain
 from kernelcup.model.entry import Entry
@@ -41,7 +41,7 @@ def declared_in(snapshot: Path) -> list[Declaration] | str:
     if not (snapshot / PROJECT_FILE).is_file():
         return []
     try:
-        tools = tomllib.loads(read_text(snapshot / PROJECT_FILE)).get("tool")
+        tools = tomllib.loads(read_text(snapshot / PROJECT_FILE).translate(PLAIN_SPACES)).get("tool")
         table = msgspec.convert(tools.get("kernelcup", {}) if isinstance(tools, dict) else {}, _Table)
     except (InputError, tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
         return str(error).replace(f"{snapshot}/", "")

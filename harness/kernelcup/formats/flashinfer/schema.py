@@ -51,7 +51,7 @@ class TensorSpec(Struct):
 
 
 class Definition(Struct):
-    name: str
+    name: Annotated[str, Meta(min_length=1)]
     axes: dict[str, Axis]
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]

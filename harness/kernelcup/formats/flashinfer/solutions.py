@@ -90,7 +90,7 @@ def entry_from_solution(solution: Solution, origin: str) -> Entry:
 
 
 def _binding(spec: Spec, files: Files, origin: str) -> Binding:
-    languages = {language.lower() for language in spec.languages or [spec.language]}
+    languages = {language.strip().lower() for language in spec.languages or [spec.language]}
     if languages.issubset(PYTHON_LANGUAGES):
         return "python"
     if not languages.issubset(COMPILED_LANGUAGES):
