@@ -35,7 +35,7 @@ class Observer:
     def install_stand_ins(self, debugging: bool) -> None:
         if not self._on_gpu:
             kernels.install(self._on_program, lambda: self._remark(skipped_tuning=True), debugging)
-            kernels.Kernel.run = self._watched(kernels.Kernel.run)  # type: ignore[method-assign]
+            kernels.CheckedKernel.run = self._watched(kernels.CheckedKernel.run)  # type: ignore[method-assign]
         if not self._on_gpu or torch.cuda.get_device_capability() < fp4.FIRST_NATIVE_CAPABILITY:
             fp4.emulate_scaled_mm(lambda: self._remark(stand_in="emulation"))
 
