@@ -1,5 +1,6 @@
 """The three rules of correctness, and the verdicts that they mend."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from kernelbench_support import problem
 from kernelcup.correctness.answers import gap
 from kernelcup.correctness.probes import PROBES, apply_probe
 from kernelcup.correctness.ties import tied_parts
-from support import BLEND, DEVICES, PLAIN, write
+from support import BLEND, DEVICES, PLAIN, cli, write
 
 SAME = "ModelNew = Model"
 TRITON = """import triton
@@ -254,3 +255,26 @@ def test_a_probe_that_trips_an_assertion_on_the_gpu_is_skipped(judge):
     forward = "return nn.functional.binary_cross_entropy(x / 4, x.round(), reduction='none')"
     run = judge(SAME, problem(forward), "cuda", mode="test")
     assert run.verdict == "accepted" and run.probes["signed"] == "skipped", run.message
+
+
+def test_a_sweep_shows_fast_p_both_ways_with_the_entries_on_which_they_differ():
+    problems = {
+        1: ("return x.relu()", "return x + 0"),
+        2: ("return (x.half() * x.half()).float()", "return x * x"),
+        3: ("return x * 0", "return x * 0"),
+        4: ("return -x", "return -x"),
+    }
+    for number, (forward, mine) in problems.items():
+        problem(forward, path=f"suite/level1/{number}_Small.py")
+        write(f"run/level_1_problem_{number}_sample_0_kernel.py", solution(mine))
+    words = ("sweep", "--tasks", "suite", "--device", "cpu", "--mode", "test", "run", "--json", "sweep.json")
+    shown = " ".join(cli(*words).stdout.split())
+    summary = json.loads(Path("sweep.json").read_text())["summary"]
+    level = summary["levels"]["level1"]
+    assert (level["fast_p"]["0"], level["fast_p_as_published"]["0"], level["constant"]) == (2 / 3, 3 / 4, [3])
+    assert [(found["task"], found["verdict"], found["as_published"]) for found in summary["differences"]] == [
+        ("level1_1_Small", "wrong_answer", True),
+        ("level1_2_Small", "accepted", False),
+        ("level1_3_Small", "task_error", True),
+    ]
+    assert "fast_0 as published 75%" in shown and "constant answer: level1_3_Small" in shown

@@ -172,9 +172,11 @@ ctypes.CDLL = Hiding
     assert (
         old["ranked"] and "CUPTI" in old["benchmarks"][0]["not_replayed"] and "CUPTI" in "".join(old["notes"])
     )
+    (board,) = cli_json("leaderboard")["boards"]
+    assert board["timing_method"] == "clock" and "CUPTI" in board["not_replayed"]
     (new,) = cli_json("rejudge", "--task", BLEND)["results"]
-    assert {board["timing_method"] for board in cli_json("leaderboard")["boards"]} == {"clock", "replay"}
-    assert (old["benchmarks"][0]["proof"], new["benchmarks"][0]["proof"]) == ("clock", "replay")
+    assert [case["proof"] for run in (old, new) for case in run["benchmarks"]] == ["clock", "replay"], new
+    assert "replay" in {board["timing_method"] for board in cli_json("leaderboard")["boards"]}
 
 
 def test_a_crash_in_the_recorder_is_the_judges_fault(judge):

@@ -59,6 +59,8 @@ class KnownRuns:
             and (run.id in self._own_altered if request.choices.is_altered else not run.altered)
             # Code that it imports from outside itself may have changed since.
             and (run.created >= self._began or not (self._again or outside_imports(request.submission.entry)))
+            # A run without this was judged by the tolerance alone, even if its task has kept its version.
+            and self._store.load(run.id).as_published is not None
         )
 
     def _save(self, run: Run, submission: Submission) -> str:

@@ -6,18 +6,32 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelcup.formats.catalog import task_names
 from kernelcup.formats.kernelbench.summary import Level, LevelCounts
 from kernelcup.model.errors import InputError
+from kernelcup.model.failure import Cause
 from kernelcup.model.run import Run, Verdict
 from kernelcup.model.submission import now
 
 FAST_P_SPEEDUPS = (0.0, 0.5, 1.0, 1.5, 2.0)
 MOST_ERROR_KINDS = 1000
+MOST_DIFFERENCES = 10_000
 
 # A number also counts between underscores, as in `sample_3_kernel.py`.
 _NUMBER = re.compile(r"(?<![A-Za-z\d])\d[\d,.]*(e[-+]\d+)?")
+
+
+class Difference(NamedTuple):
+    """An entry on which the verdict is not the one that its format's own rule gives."""
+
+    run: str
+    name: str
+    task: str
+    verdict: Verdict
+    as_published: bool
+    why: str
 
 
 class TaskCounts:
@@ -27,10 +41,17 @@ class TaskCounts:
         self.verdicts: Counter[Verdict] = Counter()
         self.errors: Counter[str] = Counter()
         self.fast: Counter[float] = Counter()
+        self.fast_as_published: Counter[float] = Counter()
+        self.is_constant = False
 
     def add(self, run: Run) -> None:
         self.version = run.task_version
         self.verdicts[run.verdict] += 1
+        self.is_constant |= run.cause == Cause.CONSTANT_ANSWER
+        if run.as_published:
+            self.fast_as_published.update(
+                p for p in FAST_P_SPEEDUPS if (run.speedup_as_published or 0.0) >= p
+            )
         if run.verdict is Verdict.ACCEPTED:
             self.fast.update(p for p in FAST_P_SPEEDUPS if (run.speedup or 0.0) >= p)
             return
@@ -46,13 +67,22 @@ class SweepCounts:
         self.tasks: defaultdict[str, TaskCounts] = defaultdict(TaskCounts)
         self.entries = self.reused = 0
         self.has_speedups = False
+        self.differences: list[Difference] = []
+        self.difference_count = 0
         self._started = now()
 
     def add(self, run: Run) -> None:
         self.tasks[run.task].add(run)
         self._levels.add(run)
         self.entries += 1
-        self.has_speedups |= run.speedup is not None
+        self.has_speedups |= bool(run.speedup or run.speedup_as_published)
+        if run.as_published is not None and run.as_published != (run.verdict is Verdict.ACCEPTED):
+            self.difference_count += 1
+            why = run.headline or "It misses the reference only by the reference's own rounding, or by a tie."
+            if len(self.differences) < MOST_DIFFERENCES:
+                self.differences.append(
+                    Difference(run.id, run.name, run.task, run.verdict, run.as_published, why)
+                )
         self.reused += run.created < self._started
 
     def levels(self) -> dict[str, Level]:
@@ -63,11 +93,13 @@ class SweepCounts:
         return self._levels.levels(names)
 
 
-def fast_p(tasks: Collection[TaskCounts]) -> dict[float, float]:
+def fast_p(tasks: Collection[TaskCounts], as_published: bool = False) -> dict[float, float]:
     """The share of a task's entries that are correct and at least p times as fast as the baseline, as a mean
-    over the tasks.
+    over the tasks. Only the published figure counts those whose answer is constant.
     """
+    counted = [(task.fast_as_published, task) for task in tasks if as_published]
+    counted = counted or [(task.fast, task) for task in tasks if not task.is_constant]
     return {
-        p: statistics.fmean([task.fast[p] / task.verdicts.total() for task in tasks] or [0.0])
+        p: statistics.fmean([fast[p] / task.verdicts.total() for fast, task in counted] or [0.0])
         for p in FAST_P_SPEEDUPS
     }

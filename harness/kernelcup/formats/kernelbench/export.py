@@ -77,6 +77,9 @@ def _files(samples: Samples, listed: Sequence[ProblemName]) -> Iterator[tuple[st
         # Their script leaves out of fast_p every problem that has no line here, and so would flatter it.
         times_ms = {problem.file: UNTIMED_MS for problem in listed if problem.level == level}
         times_ms |= {problem.file: _baseline_ms(tries) for problem, tries in attempted.items()}
+        for problem, tries in attempted.items():
+            if any(sample.result["metadata"]["cause"] == Cause.CONSTANT_ANSWER for sample in tries.values()):
+                del times_ms[problem.file]
         baselines[f"level{level}"] = {file: {"mean": time_ms} for file, time_ms in times_ms.items()}
     yield BASELINE_FILE, baselines
 
@@ -105,6 +108,7 @@ def _sample(run: Run) -> Sample:
             "run": run.id,
             "verdict": run.verdict,
             "cause": run.cause,
+            "as_published": run.as_published,
             "message": run.message,
             "notes": run.notes,
         },
