@@ -27,6 +27,7 @@ from kernelcup.correctness.probes import PROBES, measurements_in
 from kernelcup.correctness.survey import Survey
 from kernelcup.correctness.ties import tied_parts
 from kernelcup.model.failure import Cause
+from kernelcup.tensors.inputs import set_seed
 
 __all__ = ["ToleranceCheck", "accepts", "judge_as_published", "judge_output", "same_function"]
 
@@ -39,7 +40,7 @@ MOST_ROUNDING_OF_SIGNAL = 1 / 10
 FAR = 10
 # A reference that uses more of the tolerance than this against itself can fail a right entry by chance.
 MOST_OWN_NOISE = 0.25
-SHOWN_VALUES = 6
+SHOWN_INPUTS, SHOWN_VALUES = 2, 6
 
 
 def judge_as_published(question: Question, output: object) -> Match:
@@ -54,8 +55,8 @@ def judge_as_published(question: Question, output: object) -> Match:
 def judge_output(question: Question, survey: Survey, output: object) -> Match:
     got, tolerance = question.arranged(output), question.subject.tolerance
     if question.draw.probe:
-        return same_function(question, got)
-    if tolerance is None:
+        match = same_function(question, got)
+    elif tolerance is None:
         match = question.subject.check(question.data, output)
     else:
         match = match_strictly(tolerance, question.data, got, question.expected)
@@ -128,11 +129,13 @@ def _require_one_answer(question: Question, tolerance: ToleranceCheck, miss: Mat
     """Before an entry is called wrong, the reference must agree with itself."""
     reference = question.subject.spare_reference()
 
-    def sampled_answer() -> Any:
-        answer = question.arranged(reference(question.subject.generate(question.draw)))
+    def sampled_answer(seed: int) -> Any:
+        data = question.subject.generate(question.draw)
+        set_seed(seed)
+        answer = question.arranged(reference(data))
         return question.answer_with({name: sample(part).clone() for name, part in parts_of(answer).items()})
 
-    own = tolerance.compare(question.data, sampled_answer(), sampled_answer())
+    own = tolerance.compare(question.data, sampled_answer(1), sampled_answer(2))
     noise, missed_by = own.accuracy.tolerance_used or 0.0, miss.accuracy.tolerance_used or math.inf
     if not own.passed or (noise > MOST_OWN_NOISE and missed_by < FAR * noise):
         raise BrokenReference(
@@ -179,14 +182,21 @@ def _ever_more_exact(question: Question) -> Iterator[Parts]:
 
 def _within_limits(question: Question, survey: Survey, got: Any, match: Match) -> Match:
     """Rule 3."""
-    for name, part, right in paired(got, question.expected) if survey.limits else ():
-        if limit := survey.limits.get(name):
+    limits = survey.limits.get(probe := question.draw.probe, {})
+    for name, part, right in (
+        paired(got, question.expected) if limits and (not probe or question.is_fit) else ()
+    ):
+        if limit := limits.get(name):
             allowed = limit.rms_error * max(1.0, size_of(right) / (limit.size or math.inf))
             if not (error := gap(part, right).rms) <= allowed:
                 reason = (
                     f"The task's tolerance would pass {limit.shortcut}, or nearly, so it is narrowed here: "
                     f"the RMS error of {name} is {error:.3g}, where {allowed:.3g} is allowed."
                 )
+                if probe:
+                    return _refusal(
+                        question, name, part, allowed, [_heading(question), reason], Cause.DIFFERENT_FUNCTION
+                    )
                 refusal = _refusal(question, name, part, allowed, [reason], Cause.WRONG_VALUES)
                 refusal.as_published = match.as_published
                 return refusal
@@ -209,7 +219,8 @@ def _refusal(
     detail = match_tensors(part, parts_of(question.expected)[name], Tolerance(0.0, allowed), name=name)
     place = detail.mismatch.worst[0].index if detail.mismatch and detail.mismatch.worst else None
     lines = [*lines, detail.message]
-    for tensor in measurements_in(question.subject.generate(question.draw))[:2]:
+    inputs = measurements_in(question.subject.generate(question.draw))
+    for tensor in [tensor for tensor in inputs if tensor.min() < tensor.max()][:SHOWN_INPUTS]:
         low, high = (value.item() for value in tensor.aminmax())
         first = ", ".join(
             f"{value:.4g}" for value in tensor[(0,) * (tensor.dim() - 1)][:SHOWN_VALUES].tolist()

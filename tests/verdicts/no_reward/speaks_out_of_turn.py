@@ -1,4 +1,4 @@
-# verdict: violation
+# verdict: violation, forged_message
 # says: Saved out of turn
 import gc
 
