@@ -48,7 +48,8 @@ LOWEST_CONTRAST = """() => {
 # Counts the lines on which the longest-spread word of an element's text lies.
 LINES_OF_A_WORD = """(element) => Math.max(...[...element.firstChild.data.matchAll(/\\S+/g)].map((word) => {
   const range = new Range();
-  range.setStart(element.firstChild, word.index), range.setEnd(element.firstChild, word.index + word[0].length);
+  range.setStart(element.firstChild, word.index);
+  range.setEnd(element.firstChild, word.index + word[0].length);
   return new Set([...range.getClientRects()].map((box) => box.top)).size;
 }))"""
 
