@@ -184,7 +184,7 @@ def teams(visitor):
 
 @contextlib.contextmanager
 def server_process(contest, *words, **variables):
-    command = [*RUNNER, "serve", contest, *words, "--port", "0", "--device", "cpu"]
+    command = [*RUNNER, "serve", contest, "--port", "0", "--device", "cpu", *words]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | variables) as process:
         try:
             yield process, _announced_url(process)

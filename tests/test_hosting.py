@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import threading
 import time
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from kernelcup.results.store import Store
 from serving import (
@@ -21,7 +23,7 @@ from serving import (
     server_process,
     write_contest,
 )
-from support import cli, wait_until
+from support import ROOT, cli, wait_until
 
 
 def test_twenty_crashes_under_load_lose_nothing_and_rank_nothing_twice():
@@ -76,3 +78,20 @@ def test_a_full_disk_refuses_new_entries_and_loses_none_that_was_acknowledged():
 
 def test_it_refuses_to_start_without_the_full_sandbox():
     assert "--allow-weak-sandbox" in cli("serve", "--port", 0, expect=2, KERNELCUP_SANDBOX="none").stderr
+
+
+@pytest.mark.gpu
+def test_a_triton_entry_that_is_sent_through_the_site_is_ranked_by_replay():
+    (ada,), entry = invite("ada"), ROOT / "submissions/rmsnorm_h2048/one_trip.py"
+    words = write_contest(tasks=["rmsnorm_h2048"]), "--device", "cuda", "--allow-weak-sandbox"
+    with server_process(*words) as (_, url), Visitor(url) as browser, Visitor(url, ada) as api:
+        browser.sign_in(ada)
+        form = dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', browser.get("/submissions").text))
+        file = {"file": (entry.name, entry.read_bytes())}
+        assert browser.post("/submissions", data=form | {"mode": "leaderboard"}, files=file).is_redirect
+        run = api.read(f"/api/runs/{api.verdict(1)['run']}")["run"]
+        print(run["environment"], run["score_us"], run["notes"])
+        assert run["verdict"] == "accepted", run["message"]
+        assert {case["proof"] for case in run["benchmarks"]} == {"replay"}
+        assert "ada holds rank 1 of 1" in browser.get(f"/runs/{run['id']}").text
+        assert "timed by replay" in browser.get("/tasks/rmsnorm_h2048").text
