@@ -45,7 +45,7 @@ def test_an_entrant_and_an_organiser_use_every_page(page, judge_on):
         expect(page.get_by_role("alert")).to_contain_text("does not know that token")
         sign_in(page, url, ada)
         source = f"{PLAIN.read_text()}\nprint({MARKUP!r})\n"
-        page.get_by_label("Entry").set_input_files(
+        page.get_by_label("Entry", exact=True).set_input_files(
             {"name": "mine.py", "mimeType": "", "buffer": source.encode()}
         )
         page.get_by_role("button", name="Send").click()
