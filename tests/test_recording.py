@@ -97,7 +97,7 @@ class Bench:
             request = replays.Load(msgspec.msgpack.encode(self.tape), PAGE_BYTES, NBYTES, [NBYTES], [0], 1.0)
             self.player = Player(Context(HeldRange()), request, GPU.share(self._box))
         self._box[:NBYTES].view("i4")[:] = x
-        self.reading = self.player.play()
+        self.reading = self.player.play(without_own_kernels=False)
         first, *self.nodes, last = GPU.launched_graphs[-1]
         assert (first.name, last.name) == ("stamp", "stamp")
         self.before_the_last_stamp = sorted(map(self.nodes.index, last.after))
@@ -299,7 +299,7 @@ def test_kernels_that_torch_loaded_are_not_the_entrys_own():
 
     assert [binary.is_own for _, binary in sorted(bench.tape.binaries.items())] == [True, False]
     assert bench.replay([1, 0, 0, 0]) == [54, 0, 0, 0]
-    assert bench.player.own_share() == pytest.approx(0.25)
+    assert bench.player.shares().own_share == pytest.approx(0.25)
 
 
 @on_a_fake_gpu

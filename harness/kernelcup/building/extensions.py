@@ -19,6 +19,8 @@ from kernelcup.building.light_headers import light_headers
 from kernelcup.model.entry import UNFINISHED_SUFFIX, digest_of, lay_out
 
 Build = Callable[..., None]
+OnBuilt = Callable[[Exception | None], None]
+"""Hears of the end of each build, with its error if it failed."""
 
 
 def import_extension_builder() -> None:
@@ -29,7 +31,7 @@ def import_extension_builder() -> None:
     logging.disable(logging.NOTSET)
 
 
-def watch_builds(notify: Callable[[bool], None], with_tvm_ffi: bool) -> None:
+def watch_builds(notify: Callable[[bool], None], on_built: OnBuilt, with_tvm_ffi: bool) -> None:
     """Calls `notify(True)` when a compiler starts, and `notify(False)` when the last one ends."""
     import_extension_builder()
     import triton.compiler
@@ -49,9 +51,14 @@ def watch_builds(notify: Callable[[bool], None], with_tvm_ffi: bool) -> None:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             count(+1)
             try:
-                return build(*args, **kwargs)
+                built = build(*args, **kwargs)
+            except Exception as error:
+                on_built(error)
+                raise
             finally:
                 count(-1)
+            on_built(None)
+            return built
 
         return wrapper
 
