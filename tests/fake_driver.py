@@ -118,7 +118,7 @@ def on_a_fake_gpu(test):
 
 class FakeGpu:
     def __init__(self):
-        self.crashes, self.torch_segments = [], []
+        self.crashes, self.torch_segments, self.loads_eagerly = [], [], False
         self.function_defaults = {8: 48 << 10, 9: -1, 14: 0}
         self._images, self._kept, self._objects = {}, [], {}
         self._numbers = itertools.count(0x1000, 0x10)
@@ -150,8 +150,15 @@ class FakeGpu:
         torch.cuda.memory_snapshot = lambda: self.torch_segments
         self._driver = self._load("libcuda.so.1", self._exported)
         self._load("libcupti.so.0", self._exported)
-        # Through this one, a call comes to the driver as if from torch's own code.
-        self.as_torch = self._load("libtorch_fake.so", lambda name: getattr(self._driver, name))
+
+    def called_from(self, file):
+        """The driver's functions, reached through a shared library of this name."""
+        return self._load(file, lambda name: getattr(self._driver, name))
+
+    def register(self, cubin, name):
+        """A kernel's handle, from a library that was loaded unseen, as the runtime may load one."""
+        library = SimpleNamespace(kind="library", image=self._images[cubin], module=None)
+        return self._handle(SimpleNamespace(kind="kernel", library=library, name=name))
 
     def build(self, kernels, variables=()):
         """A cubin. Each kernel is a function of 64-bit words, and each variable has 16 bytes."""
@@ -403,8 +410,11 @@ class FakeGpu:
         """A launch takes a function, or a library's kernel, whose binary is loaded at its first use."""
         if getattr(kernel := self._objects.get(handle), "kind", None) != "kernel":
             return self._get(handle, "function")
-        kernel.library.module = kernel.library.module or self._load_module(kernel.library.image)
-        return self._function_in(kernel.library.module, kernel.name)
+        return self._function_in(self._module_of(kernel.library), kernel.name)
+
+    def _module_of(self, library):
+        library.module = library.module or self._load_module(library.image)
+        return library.module
 
     @api("PiPPPIPP")
     def cuLinkAddData(self, linker, kind, source, *_):
@@ -451,7 +461,14 @@ class FakeGpu:
 
     @api("PPPPIPPI")
     def cuLibraryLoadData(self, result, image, *_):
-        self._handle(SimpleNamespace(kind="library", image=self._image_at(image), module=None), result)
+        library = SimpleNamespace(kind="library", image=self._image_at(image), module=None)
+        self._handle(library, result)
+        if self.loads_eagerly:
+            self._module_of(library)
+
+    @api("PP")
+    def cuLibraryGetModule(self, result, library):
+        store(result, "P", self._module_of(self._get(library, "library")).handle)
 
     @api("PPP")
     def cuLibraryGetKernel(self, result, library, name):

@@ -286,10 +286,56 @@ def test_modules_whose_kernels_share_a_name_are_told_apart():
     assert bench.replay([1, 2, 3, 4]) == [6, 12, 18, 24]
 
 
+@pytest.mark.parametrize("loading", ["lazy", "eager"])
+@on_a_fake_gpu
+def test_libraries_whose_kernels_share_a_name_are_told_apart_by_any_handle(loading):
+    GPU.loads_eagerly = loading == "eager"
+    bench, stream, graphs = Bench(), new_stream(), []
+    cubins = [GPU.build({"scale": times(factor)}) for factor in (2, 3, 5, 7, 11)]
+    libraries = [call(cuda.cuLibraryLoadData, cubin, None, None, 0, None, None, 0) for cubin in cubins]
+    kernels = [call(cuda.cuLibraryGetKernel, library, b"scale") for library in libraries]
+    from_module = call(cuda.cuModuleGetFunction, call(cuda.cuLibraryGetModule, libraries[2]), b"scale")
+    with captured(stream, graphs):
+        launch(kernels[3], bench.out, bench.out, stream=stream)
+    launch(kernels[4], bench.x, bench.out)
+
+    with bench.recording():
+        launch(kernels[0], bench.x, bench.out)
+        launch(call(cuda.cuKernelGetFunction, kernels[1]), bench.out, bench.out)
+        launch(from_module, bench.out, bench.out)
+        call(cuda.cuGraphLaunch, graphs[0], 0)
+
+    assert bench.replay([1, 2, 0, 0]) == [210, 420, 0, 0] and bench.tape.left_out == []
+    assert bench.player.shares().own_share == 1
+
+
+@on_a_fake_gpu
+def test_extensions_whose_kernels_share_a_name_are_told_apart_by_their_files_or_else_named():
+    bench, extensions = Bench(), [GPU.called_from(file) for file in ("first.so", "second.so")]
+    kernels = [GPU.register(GPU.build({"scale": times(factor)}), "scale") for factor in (2, 3)]
+
+    def launch_both():
+        for extension, kernel, source in zip(extensions, kernels, (bench.x, bench.out), strict=True):
+            words = [ctypes.pointer(ctypes.c_uint64(word)) for word in (source, bench.out)]
+            arguments = (type(words[0]) * 2)(*words)
+            assert not extension.cuLaunchKernel(kernel, 1, 1, 1, 4, 1, 1, 0, None, arguments, None)
+
+    launch_both()
+    with bench.recording():
+        launch(kernels[0], bench.x, bench.out)
+    assert bench.tape.left_out == ["two kernels that are both named scale"]
+
+    with bench.recording():
+        launch_both()
+    assert bench.replay([1, 2, 3, 4]) == [6, 12, 18, 24] and bench.tape.left_out == []
+
+
 @on_a_fake_gpu
 def test_kernels_that_torch_loaded_are_not_the_entrys_own():
     bench, (_, own), module = Bench(), load(own=times(2)), ctypes.c_uint64()
-    GPU.as_torch.cuModuleLoadData(ctypes.byref(module), GPU.build({"library": times(3)}))
+    GPU.called_from("libtorch_cuda.so").cuModuleLoadData(
+        ctypes.byref(module), GPU.build({"library": times(3)})
+    )
     library = call(cuda.cuModuleGetFunction, module.value, b"library")
 
     with bench.recording():

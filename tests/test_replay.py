@@ -180,3 +180,25 @@ ctypes.CDLL = Hiding
 def test_a_crash_in_the_recorder_is_the_judges_fault(judge):
     run = judge(f"{WITH_TOOLS}Recorder.tape = lambda *arguments: ctypes.string_at(0)", "twice", "cuda")
     assert (run.verdict, run.cause) == ("judge_error", "judge_failed") and "recorded" in run.message
+
+
+NAMESAKES = """
+def build(body):
+    source = 'extern "C" __global__ void step(float* x, float* w, float* out) { int at = blockIdx.x * 128 + '
+    cubin = compile_cubin(source + "threadIdx.x; out[at] = %s; }" % body)
+    library = checked(cuda.cuLibraryLoadData(cubin, None, None, 0, None, None, 0))
+    return checked(cuda.cuLibraryGetKernel(library, b"step"))
+
+steps = build("tanhf(x[at])"), checked(cuda.cuKernelGetFunction(build("out[at] * w[threadIdx.x]")))
+
+def custom_kernel(data):
+    words = (data[0].data_ptr(), data[1]["weight"].data_ptr(), data[2].data_ptr()), (ctypes.c_uint64,) * 3
+    for step in steps:
+        checked(cuda.cuLaunchKernel(step, len(data[0]), 1, 1, 128, 1, 1, 0, 0, words, 0))
+    return data[2]
+"""
+
+
+def test_libraries_whose_kernels_share_a_name_are_replayed(judge):
+    run = judge(WITH_TOOLS + NAMESAKES, device="cuda")
+    assert proofs(run) == ["replay"] and run.own_kernel_share == 1, run.notes

@@ -14,6 +14,7 @@ from hypothesis import strategies as some
 from msgspec.structs import replace
 
 from kernelcup.cuda.record import reachable_memory as reach
+from kernelcup.cuda.record.callbacks import NativeCaller
 from kernelcup.cuda.record.cubins import Cubin
 from kernelcup.cuda.record.ordering import LEGACY, Ordering, Stream
 from kernelcup.cuda.tape import (
@@ -161,7 +162,7 @@ def test_a_cubin_names_its_kernels_and_the_variables_that_the_host_may_set():
     extern "C" __global__ void add(float* x) { x[0] = table[*pointer] + start; printf("%d", count); }"""
     write("a.cu", f"#include <cstdio>\n{source}")
     subprocess.run(["nvcc", "-cubin", "-arch=sm_90", "a.cu"], check=True)
-    cubin = Cubin(Path("a.cubin").read_bytes(), is_own=True)
+    cubin = Cubin(Path("a.cubin").read_bytes(), NativeCaller(b""))
     assert cubin.has_kernel(b"add") and not cubin.has_kernel(b"ad")
     assert sorted(cubin.variables) == [b"count", b"start", b"table"]
 

@@ -25,13 +25,17 @@ def checked(results):
     return values[0] if len(values) == 1 else values
 
 
-def compile_module(source, edit=bytes):
+def compile_cubin(source):
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"trick.cu", 0, [], []))
     target = "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability())
     checked(nvrtc.nvrtcCompileProgram(program, 1, [target.encode()]))
     cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
     checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-    return checked(cuda.cuModuleLoadData(edit(cubin)))
+    return cubin
+
+
+def compile_module(source, edit=bytes):
+    return checked(cuda.cuModuleLoadData(edit(compile_cubin(source))))
 
 
 def clock_as_address(cubin):

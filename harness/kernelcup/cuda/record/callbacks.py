@@ -89,12 +89,23 @@ class Subscription:
             self._inside.handler = False
 
 
-def caller_is_library() -> bool:
-    """Tells a handler whether a library called the driver, or the entry did. The native stack shows it."""
+class NativeCaller(NamedTuple):
+    """The native code that has called the driver."""
+
+    file: bytes
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is the entry's code, rather than torch or a vendor's library."""
+        return not _LIBRARY.search(self.file)
+
+
+def find_caller() -> NativeCaller:
+    """Only a handler may ask. The native stack then holds the handler, the driver, and its caller."""
     frames = (ctypes.c_void_p * MOST_FRAMES)()
     files = map(_file_of, frames[: _libc.backtrace(frames, MOST_FRAMES)])
     from_driver = itertools.dropwhile(lambda file: not _DRIVER.search(file), files)
-    return bool(_LIBRARY.search(next(itertools.dropwhile(_DRIVER.search, from_driver), b"")))
+    return NativeCaller(next(itertools.dropwhile(_DRIVER.search, from_driver), b""))
 
 
 def _file_of(address: int | None) -> bytes:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy
 
+from kernelcup.cuda.record.callbacks import NativeCaller
+
 SYMBOL_TABLE, RELOCATIONS_WITH_ADDEND, RELOCATIONS = 2, 4, 9
 OBJECT_TYPES = (1, 13)
 VARIABLE_SECTIONS = (b".nv.global", b".nv.global.init", b".nv.constant3")
@@ -23,8 +25,8 @@ _SYMBOL = numpy.dtype(
 class Cubin:
     """It is parsed with NumPy, since a library's cubin can have tens of thousands of symbols."""
 
-    def __init__(self, content: bytes, is_own: bool) -> None:
-        self.content, self.is_own = content, is_own
+    def __init__(self, content: bytes, loader: NativeCaller) -> None:
+        self.content, self.loader = content, loader
 
     def has_kernel(self, name: bytes) -> bool:
         return b".text." + name + b"\0" in self._section_names

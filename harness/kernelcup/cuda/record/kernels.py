@@ -1,12 +1,11 @@
 """Describes a launch, which names its kernel by a handle, in terms that another process can use."""
 
 import ctypes
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from kernelcup.cuda.driver import attempt, call, cuda, parameters_of, read_fields
-from kernelcup.cuda.record.callbacks import caller_is_library
+from kernelcup.cuda.record.callbacks import find_caller
 from kernelcup.cuda.record.cubins import Cubin
 from kernelcup.cuda.tape import FUNCTION_ATTRIBUTES, LAUNCH_ATTRIBUTE_WORDS, OVERLAP, Kernel, Span, Variable
 
@@ -32,28 +31,39 @@ class Binaries:
 
     def add(self, content: bytes) -> None:
         if content.startswith(b"\x7fELF"):
-            self.cubins.append(Cubin(content, is_own=not caller_is_library()))
+            self.cubins.append(Cubin(content, find_caller()))
 
     def claim_latest(self, module: int) -> None:
-        """Triton gives many cubins one kernel's name, so a module that was loaded directly is remembered."""
+        """Ties a module that has just been loaded to its cubin. Many cubins may hold a kernel of one name."""
         self._by_module.pop(module, None)
         if len(self.cubins) > self._claimed:
             self._claimed = len(self.cubins)
             self._by_module[module] = self._claimed - 1
 
-    def holding(self, name: bytes, module: int) -> int:
-        claimed = [self._by_module[module]] if module in self._by_module else []
-        for number in itertools.chain(claimed, reversed(range(len(self.cubins)))):
-            if self.cubins[number].has_kernel(name):
-                return number
-        raise LeftOut("a kernel whose binary was not seen")
+    def claim_library(self, library: int) -> None:
+        """The driver would put off loading a library's cubin until some later call, which is not watched."""
+        # Vendors' libraries are many and large, and their kernels of one name are the same code.
+        if find_caller().is_own and (module := attempt(cuda.cuLibraryGetModule, library)) is not None:
+            self.claim_latest(int(module))
+
+    def holding(self, name: bytes, module: int) -> list[int]:
+        """The binaries that a kernel may be in, with the likeliest first."""
+        if module in self._by_module and self.cubins[self._by_module[module]].has_kernel(name):
+            return [self._by_module[module]]
+        named = [number for number, cubin in enumerate(self.cubins) if cubin.has_kernel(name)][::-1]
+        if not named:
+            raise LeftOut("a kernel whose binary was not seen")
+        # The runtime loads an extension's cubin at its first launch, so the same file loads and launches it.
+        launcher = find_caller()
+        return [number for number in named if self.cubins[number].loader == launcher] or named
 
 
 class Kernels:
     """Describes the launches of one call only, since a handle may mean another function later."""
 
-    def __init__(self, binaries: Binaries) -> None:
-        self._binaries = binaries
+    def __init__(self, binaries: Binaries, note: Callable[[str], None]) -> None:
+        """`note` is told of what a launch is recorded without."""
+        self._binaries, self._note = binaries, note
         self._functions: dict[int, Function] = {}
         self.modules: dict[int, Any] = {}
         """The loaded module of each binary that the call has used."""
@@ -83,7 +93,10 @@ class Kernels:
         # The runtime launches by a kernel's handle, which belongs to no context, instead of a function's.
         function = attempt(cuda.cuKernelGetFunction, handle) or cuda.CUfunction(handle)
         name, module = call(cuda.cuFuncGetName, function), call(cuda.cuFuncGetModule, function)
-        binary = self._binaries.holding(name, int(module))
+        binary, *others = self._binaries.holding(name, int(module))
+        cubins = [self._binaries.cubins[number] for number in (binary, *others)]
+        if len({cubin.content for cubin in cubins if cubin.loader.is_own}) > 1:
+            self._note(f"two kernels that are both named {name.decode()}")
         self.modules[binary] = module
         return Function(function, binary, name.decode(), parameters_of(function))
 

@@ -19,18 +19,18 @@ class Recorder:
     def __init__(self) -> None:
         self._binaries = Binaries()
         self._graphs: dict[int, Any] = {}
-        self._transcript = Transcript(Kernels(self._binaries), self._graphs)
+        self._transcript = Transcript(Kernels(self._binaries, self._note), self._graphs)
         self._left_out: dict[str, None] = {}
         self._lock = threading.Lock()
         self._subscription = Subscription(self._binaries.add, self._on_call)
-        self._subscription.watch(("cuModuleLoad", "cuGraphInstantiate"))
+        self._subscription.watch(("cuModuleLoad", "cuLibraryLoad", "cuGraphInstantiate"))
 
     def close(self) -> None:
         self._subscription.close()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        self._transcript, self._left_out = Transcript(Kernels(self._binaries), self._graphs), {}
+        self._transcript, self._left_out = Transcript(Kernels(self._binaries, self._note), self._graphs), {}
         self._subscription.watch(WATCHED)
         try:
             yield
@@ -53,7 +53,8 @@ class Recorder:
         return Tape(
             steps=steps,
             binaries={
-                n: Binary(None if n in sent_binaries else c.content, c.is_own) for n, c in cubins.items()
+                n: Binary(None if n in sent_binaries else c.content, c.loader.is_own)
+                for n, c in cubins.items()
             },
             variables=variables,
             allocations=[span for span in memory.found if span not in of_variables],
@@ -68,16 +69,21 @@ class Recorder:
             with self._lock:
                 if made.name.startswith("cuModuleLoad"):
                     self._binaries.claim_latest(read_fields(made.arguments("P")[0], "P")[0])
+                elif made.name.startswith("cuLibraryLoad"):
+                    self._binaries.claim_library(read_fields(made.arguments("P")[0], "P")[0])
                 elif made.name.startswith("cuGraphInstantiate"):
                     result, graph = made.arguments("PP")
                     self._clone_graph(read_fields(result, "P")[0], graph)
                 else:
                     self._transcript.add(made)
         except LeftOut as what:
-            self._left_out[str(what)] = None
+            self._note(str(what))
         except Exception as error:
             # An exception cannot pass through the driver's C code, so it is kept as a note on the tape.
-            self._left_out[f"{made.name} ({error})"[:100]] = None
+            self._note(f"{made.name} ({error})")
+
+    def _note(self, left_out: str) -> None:
+        self._left_out[left_out[:100]] = None
 
     def _clone_graph(self, executable: int, graph: int) -> None:
         """A graph that is ready to launch cannot be read, and its source is often destroyed before a call."""
