@@ -119,7 +119,8 @@ def on_a_fake_gpu(test):
 class FakeGpu:
     def __init__(self):
         self.crashes, self.torch_segments, self.loads_eagerly = [], [], False
-        self.function_defaults = {8: 48 << 10, 9: -1, 14: 0}
+        self.function_defaults = {8: 48 << 10, 9: -1, 11: 0, 12: 0, 13: 0, 14: 0, 15: 0}
+        self.version = 13000
         self._images, self._kept, self._objects = {}, [], {}
         self._numbers = itertools.count(0x1000, 0x10)
         self.restart()
@@ -260,6 +261,10 @@ class FakeGpu:
     @api("iP")
     def cuGetErrorString(self, status, result):
         store(result, "P", self._keep_bytes(b"refused"))
+
+    @api("P")
+    def cuDriverGetVersion(self, result):
+        store(result, "i", self.version)
 
     @api("Pii")
     def cuDeviceGetAttribute(self, result, attribute, device):
@@ -515,7 +520,10 @@ class FakeGpu:
             parameters = ctypes.string_at(read(extra, "PP")[1], 8 * count)
         else:
             parameters = b"".join(ctypes.string_at(address, 8) for address in read(arguments, f"{count}P"))
-        if dimensions[6] > function.settings[8]:
+        allows_oversize = 3 in (function.settings.get(17), *attributes.get(18, ()))
+        # Attributes 25 and 40 stand for ones of a future driver.
+        allows_oversize |= bool(function.settings.get(25) and 40 in attributes)
+        if dimensions[6] > function.settings[8] and not allows_oversize:
             raise Status(INVALID_VALUE)
 
         def run():

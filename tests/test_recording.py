@@ -9,7 +9,7 @@ import numpy
 import pytest
 
 from fake_driver import GPU, KERNEL_NS, LAUNCH_ATTRIBUTE, LAUNCH_CONFIG, on_a_fake_gpu
-from kernelcup.cuda.driver import call, cuda
+from kernelcup.cuda.driver import DriverError, call, cuda
 from kernelcup.cuda.pages import PAGE_BYTES
 from kernelcup.cuda.record.recorder import Recorder
 from kernelcup.cuda.replay.addresses import HeldRange
@@ -216,6 +216,68 @@ def test_a_launch_keeps_its_attributes_and_its_functions(as_a_graph):
     # The first kernel must not overlap the stamp, and the second may end before the first.
     assert [node.attributes for node in bench.nodes] == [{COOPERATIVE: (1, 0, 0)}, attributes]
     assert bench.before_the_last_stamp == [0, 1] and bench.nodes[1].settings[8] == 100_000
+
+
+def set_attribute(function, number, value):
+    assert not ctypes.CDLL("libcuda.so.1").cuFuncSetAttribute(int(function), number, value)
+
+
+@pytest.mark.parametrize("as_a_graph", [False, True])
+@on_a_fake_gpu
+def test_the_shared_memory_mode_and_a_functions_cluster_are_replayed(as_a_graph):
+    GPU.function_defaults |= {17: 0, 25: 7}
+    bench, (_, double, triple) = Bench(), load(double=times(2), triple=times(3))
+    stream, graphs, oversized = new_stream(), [], (2, 1, 1, 4, 1, 1, 300_000)
+    settings = {17: 3, 11: 2, 12: 1, 13: 1, 15: 1}
+    for number, value in settings.items():
+        set_attribute(double, number, value)
+
+    with bench.recording():
+        with captured(stream, graphs) if as_a_graph else contextlib.nullcontext():
+            launch(double, bench.x, bench.out, stream=stream, dimensions=oversized)
+            launch(triple, bench.out, bench.out, stream=stream, dimensions=oversized, attributes={18: [3]})
+        for graph in graphs:
+            call(cuda.cuGraphLaunch, graph, stream)
+
+    assert bench.replay([1, 2, 3, 4]) == [6, 12, 18, 24] and bench.tape.left_out == []
+    assert [node.settings for node in bench.nodes] == [
+        GPU.function_defaults | settings,
+        GPU.function_defaults,
+    ]
+
+
+@on_a_fake_gpu
+def test_an_attribute_that_this_release_does_not_know_is_named_and_a_hint_is_dropped():
+    GPU.function_defaults |= {25: 0}
+    bench, (_, double) = Bench(), load(double=times(2))
+    set_attribute(double, 25, 1)
+
+    with bench.recording():
+        launch(
+            double,
+            bench.x,
+            bench.out,
+            dimensions=(1, 1, 1, 4, 1, 1, 300_000),
+            attributes={1: [1, 1, 1], 40: [1]},
+        )
+
+    assert bench.tape.left_out == ["the launch attribute 40, which this release does not know"]
+    assert bench.tape.steps[0].operation.launch_attributes == {}
+    with pytest.raises(DriverError, match="without function attribute 25, without launch attribute 40$"):
+        bench.replay([1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("attribute", [7, 12])
+@on_a_fake_gpu
+def test_what_waits_for_a_launchs_own_event_waits_for_its_kernel(attribute):
+    bench, (_, double), event = Bench(), load(double=times(2)), call(cuda.cuEventCreate, 0)
+
+    with bench.recording():
+        launch(double, bench.x, bench.out, stream=new_stream(), attributes={attribute: [int(event)]})
+        call(cuda.cuStreamWaitEvent, second := new_stream(), event, 0)
+        launch(double, bench.out, bench.out, stream=second)
+
+    assert bench.replay([1, 2, 3, 4]) == [4, 8, 12, 16] and bench.graph == [("double", []), ("double", [0])]
 
 
 @on_a_fake_gpu

@@ -43,7 +43,7 @@ from kernelcup.protocol.replays import Reading
 from support import write
 
 BASE = 1 << 46
-KERNEL = Kernel(0, "blend", (1, 1, 1, 32, 1, 1, 0), bytes(16), (0, -1, 0), {4: [2, 1, 1]})
+KERNEL = Kernel(0, "blend", (1, 1, 1, 32, 1, 1, 0), bytes(16), {8: 0, 9: -1}, {4: [2, 1, 1]})
 TAPE = Tape(
     steps=[
         Step(Upload(Rows(BASE, 4), b"1234"), []),

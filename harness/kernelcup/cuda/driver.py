@@ -1,13 +1,23 @@
 """The CUDA driver, with its status codes turned into exceptions."""
 
 import ctypes
+import functools
 import struct
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cuda
 
-__all__ = ["DriverError", "attempt", "call", "cuda", "parameters_of", "read_fields"]
+__all__ = [
+    "DriverError",
+    "attempt",
+    "call",
+    "cuda",
+    "function_attribute",
+    "libcuda",
+    "parameters_of",
+    "read_fields",
+]
 
 
 class DriverError(RuntimeError):
@@ -31,6 +41,19 @@ def attempt(function: Any, *arguments: Any) -> Any:
         return call(function, *arguments)
     except DriverError:
         return None
+
+
+@functools.cache
+def libcuda() -> ctypes.CDLL:
+    """The driver without the bindings, which refuse any attribute that is newer than they are."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def function_attribute(function: Any, number: int) -> int | None:
+    """None if the driver has no such attribute."""
+    value = ctypes.c_int()
+    status = libcuda().cuFuncGetAttribute(ctypes.byref(value), number, ctypes.c_void_p(int(function)))
+    return None if status else value.value
 
 
 def parameters_of(function: Any) -> list[tuple[int, int]]:

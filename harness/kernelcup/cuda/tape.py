@@ -20,8 +20,9 @@ SKIPPED_ADDRESS_BYTES = 4 << 30
 
 # These are the driver's numbers for a launch's attributes.
 COOPERATIVE, CLUSTER, CLUSTER_POLICY, OVERLAP, PRIORITY, PREFERRED_CLUSTER, CARVE_OUT = 2, 4, 5, 6, 8, 11, 14
-# A tape may carry these, each with a value of so many words. The driver's other attributes name an event or
-# an address, and one of them would pin data in the L2 cache.
+LARGE_CLUSTER_MODE, SHARED_MEMORY_MODE = 17, 18
+# A tape may carry these, each with a value of so many words. No other is allowed, since some name an event or
+# an address, and one would pin data in the L2 cache.
 LAUNCH_ATTRIBUTE_WORDS = {
     COOPERATIVE: 1,
     CLUSTER: 3,
@@ -29,9 +30,14 @@ LAUNCH_ATTRIBUTE_WORDS = {
     PRIORITY: 1,
     PREFERRED_CLUSTER: 3,
     CARVE_OUT: 1,
+    LARGE_CLUSTER_MODE: 1,
+    SHARED_MEMORY_MODE: 1,
 }
-# These are a function's limit of dynamic shared memory, its carve-out, and whether clusters may be large.
-FUNCTION_ATTRIBUTES = (8, 9, 14)
+# The replayer sets these attributes of a function, in this order: the mode, the limit and the carve-out of
+# its shared memory; its cluster's three sizes, leave for large clusters, and their scheduling policy.
+SETTABLE_FUNCTION_ATTRIBUTES = (17, 8, 9, 11, 12, 13, 14, 15)
+# The driver has none of these yet. A tape carries any that it gains, to name it if a replay lacks it.
+FUTURE_FUNCTION_ATTRIBUTES = range(18, 32)
 
 Address = Annotated[int, Meta(ge=0, lt=ADDRESS_LIMIT)]
 Size = Annotated[int, Meta(ge=0, le=1 << 40)]
@@ -73,10 +79,12 @@ class Kernel(Struct, frozen=True, tag=True, array_like=True):
     dimensions: tuple[Word, Word, Word, Word, Word, Word, Word]
     """The grid, the block, and the bytes of dynamic shared memory."""
     parameters: Annotated[bytes, Meta(max_length=MAX_PARAMETER_BYTES)]
-    function_attributes: tuple[Signed, Signed, Signed]
+    function_attributes: Annotated[dict[Word, Signed], Meta(max_length=32)]
     launch_attributes: Annotated[dict[int, Annotated[list[Signed], Meta(max_length=3)]], Meta(max_length=8)]
     overlaps: bool = False
     """It may start before the kernel ahead of it has ended: a programmatic dependent launch."""
+    unknown_attributes: Annotated[list[Signed], Meta(max_length=8)] = []
+    """The launch had these too. They are newer than this release, and are named if the replay fails."""
 
 
 class Fill(Struct, frozen=True, tag=True, array_like=True):

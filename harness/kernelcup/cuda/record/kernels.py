@@ -4,10 +4,24 @@ import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from kernelcup.cuda.driver import attempt, call, cuda, parameters_of, read_fields
+from kernelcup.cuda.driver import attempt, call, cuda, function_attribute, parameters_of, read_fields
 from kernelcup.cuda.record.callbacks import find_caller
 from kernelcup.cuda.record.cubins import Cubin
-from kernelcup.cuda.tape import FUNCTION_ATTRIBUTES, LAUNCH_ATTRIBUTE_WORDS, OVERLAP, Kernel, Span, Variable
+from kernelcup.cuda.tape import (
+    FUTURE_FUNCTION_ATTRIBUTES,
+    LAUNCH_ATTRIBUTE_WORDS,
+    OVERLAP,
+    SETTABLE_FUNCTION_ATTRIBUTES,
+    Kernel,
+    Span,
+    Variable,
+)
+
+# A launch with one of these attributes records an event, which becomes part of the order of the steps.
+EVENT_ATTRIBUTES = (7, 12)
+# No result depends on these attributes: a filler, the L2 window, the host's way of waiting, the memory
+# domains, leave to update a node, and NVLink's scheduling.
+HINTS = (0, 1, 3, 9, 10, 13, 16)
 
 
 class LeftOut(Exception):
@@ -74,14 +88,19 @@ class Kernels:
         if handle not in self._functions:
             self._functions[handle] = self._look_up(handle)
         function = self._functions[handle]
-        settings: Any = tuple(
-            call(cuda.cuFuncGetAttribute, cuda.CUfunction_attribute(number), function.handle)
-            for number in FUNCTION_ATTRIBUTES
-        )
+        numbers = [*SETTABLE_FUNCTION_ATTRIBUTES, *FUTURE_FUNCTION_ATTRIBUTES]
+        settings = {
+            n: value for n in numbers if (value := function_attribute(function.handle, n)) is not None
+        }
+        unknown = sorted(attributes.keys() - {*LAUNCH_ATTRIBUTE_WORDS, OVERLAP, *EVENT_ATTRIBUTES, *HINTS})
+        for number in unknown:
+            self._note(f"the launch attribute {number}, which this release does not know")
         parameters = _packed(function, arguments) if arguments else _given_packed(extra)
         kept = {n: attributes[n][:words] for n, words in LAUNCH_ATTRIBUTE_WORDS.items() if n in attributes}
         overlaps = bool(attributes.get(OVERLAP, [0])[0])
-        return Kernel(function.binary, function.name, tuple(dimensions), parameters, settings, kept, overlaps)
+        return Kernel(
+            function.binary, function.name, tuple(dimensions), parameters, settings, kept, overlaps, unknown
+        )
 
     def variables(self) -> Iterator[Variable]:
         for binary, module in self.modules.items():

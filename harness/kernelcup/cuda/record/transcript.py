@@ -3,12 +3,13 @@
 import ctypes
 import graphlib
 import re
+import struct
 import threading
 from typing import Any
 
-from kernelcup.cuda.driver import attempt, call, cuda, read_fields
+from kernelcup.cuda.driver import attempt, call, cuda, libcuda, read_fields
 from kernelcup.cuda.record.callbacks import DriverCall
-from kernelcup.cuda.record.kernels import Kernels, LeftOut
+from kernelcup.cuda.record.kernels import EVENT_ATTRIBUTES, Kernels, LeftOut
 from kernelcup.cuda.record.ordering import LEGACY, Ordering, Stream
 from kernelcup.cuda.tape import (
     COOPERATIVE,
@@ -100,7 +101,10 @@ class Transcript:
                 raise LeftOut(made.name)
         if not _is_captured(made, handle):
             kernel = self.kernels.describe(function, dimensions, arguments, extra, attributes)
-            self.ordering.enqueue(kernel, _stream(made, handle))
+            self.ordering.enqueue(kernel, stream := _stream(made, handle))
+            # Such an event fires while the kernel runs. In a replay, what waits for it waits for the kernel.
+            for words in filter(None, map(attributes.get, EVENT_ATTRIBUTES)):
+                self.ordering.record_event(struct.unpack("P", struct.pack("2i", *words[:2]))[0], stream)
 
     def _fill(self, made: DriverCall, is_2d: bool, element_bytes: Any) -> None:
         element = {1: "B", 2: "H", 4: "I"}[element_bytes]
@@ -153,9 +157,12 @@ class Transcript:
     def _kernel_of(self, node: int, overlaps: bool) -> Kernel:
         attributes = {OVERLAP: [int(overlaps)]}
         for number, words in LAUNCH_ATTRIBUTE_WORDS.items():
-            value = attempt(cuda.cuGraphKernelNodeGetAttribute, node, cuda.CUkernelNodeAttrID(number))
-            # A node answers with zeros for an attribute that was never set.
-            if value is not None and any(given := read_fields(value.getPtr(), f"{words}i")):
+            value = cuda.CUlaunchAttributeValue()
+            libcuda().cuGraphKernelNodeGetAttribute(
+                ctypes.c_void_p(node), number, ctypes.c_void_p(value.getPtr())
+            )
+            # The value stays zero for an attribute that was never set, or that the driver does not have.
+            if any(given := read_fields(value.getPtr(), f"{words}i")):
                 attributes[number] = list(given)
         launch = call(cuda.cuGraphKernelNodeGetParams, node)
         function, dimensions = int(launch.func) or int(launch.kern), _dimensions(launch)
@@ -199,7 +206,7 @@ def _attributes(config: Any) -> dict[int, list[int]]:
 
 def _edges(graph: Any) -> list[tuple[int, int, bool]]:
     # The bindings' own function cannot be used, since it frees the edges' data before returning it.
-    get_edges = ctypes.CDLL("libcuda.so.1").cuGraphGetEdges_v2
+    get_edges = libcuda().cuGraphGetEdges_v2
     edge_data = ctypes.c_ubyte * cuda.sizeof(cuda.CUgraphEdgeData)
     handle, count = ctypes.c_void_p(int(graph)), ctypes.c_size_t()
     get_edges(handle, None, None, None, ctypes.byref(count))

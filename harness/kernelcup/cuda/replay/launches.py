@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 
 from kernelcup.cuda import tape as tapes
-from kernelcup.cuda.driver import call, cuda, parameters_of
+from kernelcup.cuda.driver import DriverError, call, cuda, function_attribute, libcuda, parameters_of
 from kernelcup.cuda.replay.graph import Launch, Node
 from kernelcup.cuda.tape import BadTape, Copy, Download, Fill, Kernel, Rows, Step, Tape, Upload
 
@@ -110,7 +110,8 @@ def _config(kernel: Kernel, overlaps: bool) -> Any:
     config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = kernel.dimensions[3:]
     for number, words in (kernel.launch_attributes | ({tapes.OVERLAP: [1]} if overlaps else {})).items():
         attributes.append(attribute := cuda.CUlaunchAttribute())
-        attribute.id = cuda.CUlaunchAttributeID(number)
+        # The ID comes first in the struct. The bindings' own setter would refuse one that is newer than they.
+        ctypes.c_int.from_address(attribute.getPtr()).value = number
         ctypes.memmove(attribute.value.getPtr(), value := struct.pack(f"{len(words)}i", *words), len(value))
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config
@@ -119,13 +120,23 @@ def _config(kernel: Kernel, overlaps: bool) -> Any:
 def _launch(
     function: Any, kernel: Kernel, config: Any, parameters: bytes, offsets: list[int], stream: Any
 ) -> None:
-    for number, value in zip(tapes.FUNCTION_ATTRIBUTES, kernel.function_attributes, strict=True):
-        # An older card lacks some of these, so errors are ignored. The launch fails if one was needed.
-        cuda.cuFuncSetAttribute(function, cuda.CUfunction_attribute(number), value)
+    for number in tapes.SETTABLE_FUNCTION_ATTRIBUTES:
+        # Errors are ignored, since the launch itself fails if it needed the attribute.
+        if (value := kernel.function_attributes.get(number)) not in (
+            None,
+            function_attribute(function, number),
+        ):
+            libcuda().cuFuncSetAttribute(ctypes.c_void_p(int(function)), number, value)
     buffer = ctypes.create_string_buffer(parameters, tapes.MAX_PARAMETER_BYTES)
     arguments = (ctypes.c_uint64 * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
     config.hStream = stream
-    call(cuda.cuLaunchKernelEx, config, function, ctypes.addressof(arguments), 0)
+    try:
+        call(cuda.cuLaunchKernelEx, config, function, ctypes.addressof(arguments), 0)
+    except DriverError as error:
+        given = kernel.function_attributes
+        lacking = [f"function attribute {n}" for n in given if given[n] != function_attribute(function, n)]
+        lacking += [f"launch attribute {n}" for n in kernel.unknown_attributes]
+        raise DriverError(", without ".join([str(error), *lacking])) from None
 
 
 def _fill(rows: Rows, value: int, element_bytes: int, stream: Any) -> None:
