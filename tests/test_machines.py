@@ -116,9 +116,10 @@ def test_the_timer_is_coarse_before_hopper(monkeypatch, major, tick_us):
 
 
 def test_a_driver_that_shares_no_memory_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(abilities, "call", lambda function, *arguments: 0)
     with pytest.raises(Rejection, match="by file descriptor") as raised:
-        abilities.require_shared_memory()
+        abilities.require_usable_gpu()
     assert raised.value.failure.verdict == "unsupported"
 
 

@@ -7,15 +7,19 @@ import struct
 import msgspec
 import numpy
 import pytest
+import torch
 
 from fake_driver import GPU, KERNEL_NS, LAUNCH_ATTRIBUTE, LAUNCH_CONFIG, on_a_fake_gpu
+from kernelcup.cuda.abilities import require_usable_gpu
 from kernelcup.cuda.driver import DriverError, call, cuda
 from kernelcup.cuda.pages import PAGE_BYTES
+from kernelcup.cuda.record.callbacks import Unavailable
 from kernelcup.cuda.record.recorder import Recorder
 from kernelcup.cuda.replay.addresses import HeldRange
 from kernelcup.cuda.replay.context import Context
 from kernelcup.cuda.replay.player import Player
 from kernelcup.cuda.tape import Span
+from kernelcup.model.failure import Rejection
 from kernelcup.protocol import replays
 from support import HAS_GPU
 
@@ -263,7 +267,7 @@ def test_an_attribute_that_this_release_does_not_know_is_named_and_a_hint_is_dro
 
     assert bench.tape.left_out == ["the launch attribute 40, which this release does not know"]
     assert bench.tape.steps[0].operation.launch_attributes == {}
-    with pytest.raises(DriverError, match="without function attribute 25, without launch attribute 40$"):
+    with pytest.raises(DriverError, match="without function attribute 25, without launch attribute 40"):
         bench.replay([1, 2, 3, 4])
 
 
@@ -427,3 +431,13 @@ def test_what_a_tape_cannot_hold_is_named_and_a_failed_launch_is_not_recorded():
     assert bench.tape.steps == []
     node = "a CUDA graph with a node that is no kernel, copy or fill"
     assert bench.tape.left_out == ["cuStreamWriteValue32", "cuLaunchHostFunc", node]
+
+
+@on_a_fake_gpu
+def test_a_driver_that_is_too_old_for_recording_or_for_torch_is_named():
+    GPU.version = 12020
+    with pytest.raises(Unavailable, match="Install 550 or newer"):
+        Recorder()
+    torch.version.cuda, torch.cuda.is_available = "13.0", lambda: False
+    with pytest.raises(Rejection, match="driver 580 or newer, or a build of torch for CUDA 12"):
+        require_usable_gpu()

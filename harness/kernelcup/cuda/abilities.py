@@ -10,6 +10,8 @@ from kernelcup.model.statistics import TICK_US
 
 HOPPER = (9, 0)
 OLD_TICK_US = 1.024
+# These are the first drivers to support each major release of CUDA.
+FIRST_DRIVERS = {12: 525, 13: 580}
 SHARING = ("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED")
 # Dense fp16 tensor-core operations with fp32 sums, for each multiprocessor and cycle, by compute capability.
 FLOPS_PER_CYCLE = {
@@ -41,7 +43,10 @@ def timer_tick_us() -> float:
     return TICK_US if capability >= HOPPER else OLD_TICK_US
 
 
-def require_shared_memory() -> None:
+def require_usable_gpu() -> None:
+    """Refuses a machine on which torch cannot use the GPU, or on which processes cannot share its memory."""
+    if not torch.cuda.is_available():
+        raise Rejection(Cause.MISSING_SOFTWARE, f"{_why_torch_has_no_gpu()} --device cpu works as it is.")
     call(cuda.cuInit, 0)
     if not all(map(attribute, SHARING)):
         raise Rejection(
@@ -49,6 +54,24 @@ def require_shared_memory() -> None:
             "This GPU's driver cannot share memory between processes by file descriptor, which is how an "
             "entry gets its inputs. Some virtual machines lack that. --device cpu still works.",
         )
+
+
+def _why_torch_has_no_gpu() -> str:
+    name = f"torch {torch.__version__}"
+    if not torch.version.cuda:
+        return f"{name} was built without CUDA. Install a CUDA build of it."
+    try:
+        supported, needed = call(cuda.cuDriverGetVersion) // 1000, int(torch.version.cuda.partition(".")[0])
+        if supported >= needed:
+            call(cuda.cuInit, 0)
+            return f"{name} cannot use this GPU."
+    except RuntimeError as error:
+        return f"NVIDIA's driver does not start: {error}."
+    driver = f"driver {FIRST_DRIVERS[needed]} or newer" if needed in FIRST_DRIVERS else "a newer driver"
+    return (
+        f"NVIDIA's driver is too old for {name}: it supports CUDA {supported}, and torch was built for CUDA "
+        f"{needed}. Install {driver}, or a build of torch for CUDA {supported}."
+    )
 
 
 class SpeedOfLight(NamedTuple):

@@ -173,9 +173,7 @@ class JobRun:
             for candidate in self._candidates:
                 candidate.take_turn()
                 if reason := candidate.worker.expect(calls.Started).cannot_record:
-                    raise Rejection(
-                        Cause.MACHINE_FAILED, f"CUPTI, which records a call, is not usable: {reason}."
-                    )
+                    raise Rejection(Cause.MACHINE_FAILED, f"No call can be recorded: {reason}.")
             if self._job.method:
                 self._timing.calibrate()
         except Rejection as rejection:

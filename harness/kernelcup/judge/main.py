@@ -4,11 +4,9 @@ import gc
 import socket
 import traceback
 
-import torch
-
 from kernelcup.correctness.exact import Draw
 from kernelcup.correctness.probes import UnfitProbe
-from kernelcup.cuda.abilities import require_shared_memory
+from kernelcup.cuda.abilities import require_usable_gpu
 from kernelcup.judge.audit import Audit
 from kernelcup.judge.job import JobRun, Resources
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
@@ -49,13 +47,8 @@ def serve(connection: socket.socket) -> None:
 def _open(channel: Channel[jobs.Order]) -> Resources:
     order = channel.receive()
     assert isinstance(order, jobs.Open)
-    if order.on_gpu and not torch.cuda.is_available():
-        message = (
-            f"torch {torch.__version__} cannot use this GPU. Install a CUDA build, or pass --device cpu."
-        )
-        raise Rejection(Cause.MISSING_SOFTWARE, message)
     if order.on_gpu:
-        require_shared_memory()
+        require_usable_gpu()
     memory = open_memory(order.on_gpu)
     resources = Resources(Problem(order.task, memory.device), memory, channel.send)
     channel.send(jobs.Opened())

@@ -43,7 +43,7 @@ def load_cupti() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}")
     except OSError as error:
-        raise Unavailable(str(error)) from None
+        raise Unavailable(f"CUPTI, which should come with torch, is missing ({error})") from None
 
 
 class Subscription:
@@ -55,7 +55,7 @@ class Subscription:
         self._inside = threading.local()
         self._callback, self._subscriber = _CALLBACK(self._dispatch), ctypes.c_void_p()
         if status := self._cupti.cuptiSubscribe(ctypes.byref(self._subscriber), self._callback, None):
-            raise Unavailable(f"CUPTI refused with status {status}")
+            raise Unavailable(f"CUPTI refused with status {status}: a profiler or a debugger may be using it")
         self._cupti.cuptiEnableCallback(1, self._subscriber, RESOURCE_DOMAIN, MODULE_LOADED)
         self._names: dict[int, str] = {}
         for number in range(MOST_DRIVER_FUNCTIONS):

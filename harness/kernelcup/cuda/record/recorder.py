@@ -6,17 +6,21 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from kernelcup.cuda.driver import attempt, call, cuda, read_fields
-from kernelcup.cuda.record.callbacks import DriverCall, Subscription
+from kernelcup.cuda.record.callbacks import DriverCall, Subscription, Unavailable
 from kernelcup.cuda.record.kernels import Binaries, Kernels, LeftOut
 from kernelcup.cuda.record.reachable_memory import Allocation, ReachableMemory, allocation_at
 from kernelcup.cuda.record.transcript import WATCHED, Transcript
 from kernelcup.cuda.tape import Binary, Kernel, Span, Tape, merged
 
 MOST_NAMED = 5
+# Before CUDA 12.4, the driver does not tell a kernel's parameters.
+OLDEST_CUDA, OLDEST_DRIVER = 12040, 550
 
 
 class Recorder:
     def __init__(self) -> None:
+        if call(cuda.cuDriverGetVersion) < OLDEST_CUDA:
+            raise Unavailable(f"NVIDIA's driver is too old for that. Install {OLDEST_DRIVER} or newer")
         self._binaries = Binaries()
         self._graphs: dict[int, Any] = {}
         self._transcript = Transcript(Kernels(self._binaries, self._note), self._graphs)
