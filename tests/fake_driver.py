@@ -120,7 +120,7 @@ class FakeGpu:
     def __init__(self):
         self.crashes, self.torch_segments, self.loads_eagerly = [], [], False
         self.function_defaults = {8: 48 << 10, 9: -1, 11: 0, 12: 0, 13: 0, 14: 0, 15: 0}
-        self.version = 13000
+        self.version, self.major = 13000, 9
         self._images, self._kept, self._objects = {}, [], {}
         self._numbers = itertools.count(0x1000, 0x10)
         self.restart()
@@ -268,7 +268,7 @@ class FakeGpu:
 
     @api("Pii")
     def cuDeviceGetAttribute(self, result, attribute, device):
-        store(result, "i", {38: 1 << 16, 75: 9, 76: 0}[attribute])
+        store(result, "i", {38: 1 << 16, 75: self.major, 76: 0}[attribute])
 
     # Memory.
 

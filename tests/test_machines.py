@@ -109,12 +109,6 @@ def test_exclusive_mode_is_named_by_doctor_and_by_a_run(install):
         assert result.exit_code == 3 and "exclusive-process mode" in result.output, result.output
 
 
-@pytest.mark.parametrize(("major", "tick_us"), [(8, 1.024), (9, 0.032)])
-def test_the_timer_is_coarse_before_hopper(monkeypatch, major, tick_us):
-    monkeypatch.setattr(abilities, "attribute", lambda name: major if name.endswith("MAJOR") else 0)
-    assert abilities.timer_tick_us() == tick_us
-
-
 def test_a_driver_that_shares_no_memory_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(abilities, "call", lambda function, *arguments: 0)

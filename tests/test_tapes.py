@@ -198,10 +198,10 @@ def test_after_one_wrong_replay_no_replay_counts():
     assert case.samples_us == (500.0,) * 10
 
 
-def test_a_time_far_under_the_speed_of_light_is_a_violation_unless_the_timer_is_that_coarse():
+def test_a_time_far_under_the_speed_of_light_is_a_violation():
     with pytest.raises(Rejection, match="card needs 2 µs"):
         sampled([1.5] * 10, Card(floor_us=20.0))
-    assert sampled([1.5] * 10, Card(floor_us=20.0, tick_us=1.024)).time_us == 2.0
+    assert sampled([2.5] * 10, Card(floor_us=20.0)).time_us == 2.5
 
 
 def test_a_reading_loses_its_enclosure_and_cannot_be_far_below_the_hosts():

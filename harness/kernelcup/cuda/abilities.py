@@ -6,10 +6,8 @@ import torch
 
 from kernelcup.cuda.driver import call, cuda
 from kernelcup.model.failure import Cause, Rejection
-from kernelcup.model.statistics import TICK_US
 
-HOPPER = (9, 0)
-OLD_TICK_US = 1.024
+HOPPER_MAJOR = 9
 # These are the first drivers to support each major release of CUDA.
 FIRST_DRIVERS = {12: 525, 13: 580}
 SHARING = ("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED")
@@ -37,10 +35,9 @@ def attribute(name: str) -> int:
     return int(call(cuda.cuDeviceGetAttribute, which, 0))
 
 
-def timer_tick_us() -> float:
-    """The step of the card's global timer."""
-    capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-    return TICK_US if capability >= HOPPER else OLD_TICK_US
+def has_coarse_timer() -> bool:
+    """Whether the card's global timer ticks in 1.024 µs, rather than in 32 ns."""
+    return attribute("COMPUTE_CAPABILITY_MAJOR") < HOPPER_MAJOR
 
 
 def require_usable_gpu() -> None:

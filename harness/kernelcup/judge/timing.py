@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from kernelcup.cuda.abilities import speed_of_light, timer_tick_us
+from kernelcup.cuda.abilities import speed_of_light
 from kernelcup.judge.candidate import Candidate
 from kernelcup.judge.clock import end_to_end_us, measure_overhead, whole_call_us
 from kernelcup.judge.problem import Problem
@@ -103,7 +103,7 @@ class Timing:
         if self._light is None:
             return Card()
         work = self._problem.work(case.params)
-        return Card(self._light.floor_us(*work) if work else None, timer_tick_us())
+        return Card(self._light.floor_us(*work) if work else None)
 
     def _sample_end_to_end(self, case: Case, plan: Plan, started_s: float) -> dict[Candidate, list[float]]:
         """These calls also warm the entry up. Without a GPU they are left out, since every sample is one."""
@@ -132,7 +132,6 @@ class Card(NamedTuple):
     """What the device allows, on one case."""
 
     floor_us: float | None = None
-    tick_us: float = TICK_US
 
     @property
     def least_us(self) -> float:
@@ -167,14 +166,11 @@ class Series:
         own_share = self._replay.own_share() if self._replay and apportion else None
         if self._replay:
             self._replay.close()
-        # An older card's timer is so coarse that a short kernel can read zero.
-        coarseness_us = card.tick_us - TICK_US
         median = median_estimate(self.samples_us)
-        if median.value + coarseness_us < card.least_us:
+        if median.value < card.least_us:
             message = f"The timer claims {median.value:g} µs, where this card needs {card.least_us:.3g} µs."
             raise Rejection(Cause.IMPOSSIBLE_TIME, message)
-        time_us = max(median.value, card.least_us)
-        low_us, high_us = median.low - coarseness_us / 2, median.high + coarseness_us / 2
+        time_us = median.value
         end_to_end_us = self._end_to_end_us or self.samples_us
         is_whole_call = self._not_replayed is not None
         return CaseResult(
@@ -182,7 +178,7 @@ class Series:
             verdict=Verdict.ACCEPTED,
             accuracy=accuracy,
             time_us=time_us,
-            interval_us=(max(low_us, card.least_us), max(high_us, time_us)),
+            interval_us=(max(median.low, card.least_us), median.high),
             proof="replay" if self._replay else "clock",
             not_replayed=self._not_replayed,
             bounded=is_whole_call,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernelcup.model.task import RankingBy
 
-# The step of the GPU's global timer, from Hopper on.
+# The GPU's timer has this step from Hopper on. Before that, the replayer reads between its coarser ticks.
 TICK_US = 0.032
 # How far the same code's time may differ between two processes, which one process's samples cannot show:
 # each has its own addresses, and on a CPU its own core. By timing method.

@@ -6,6 +6,10 @@ remembers, and ends with a write that follows all of the tape's: a kernel that f
 lengthen it. The stamp has no parameters, since those would lie in memory too.
 
 An event would need no code, but its time passes through the host's memory, and drifts by 0.2 µs.
+
+Before Hopper the GPU's timer ticks only once in 1.024 µs. The opening stamp ends just as the timer ticks, so
+the start is sharp all the same. The closing stamp counts its processor's cycles up to the next ticks, and
+works out from them when it began.
 """
 
 import ctypes
@@ -13,22 +17,26 @@ import threading
 import time
 from typing import Any
 
+from kernelcup.cuda.abilities import has_coarse_timer
 from kernelcup.cuda.driver import call, cuda
 from kernelcup.protocol.replays import Reading
 
 # This is long enough for the GPU's time to reach the host, and for the host's answer to reach the GPU.
-LEAD_NS = 10_000
+# It is a whole number of ticks on every card.
+LEAD_NS = 10_240
 CACHE_LINE_BYTES = 64
 # The driver's queue holds about a thousand launches. Beyond that, launching a graph may wait for its first
 # kernel, the stamp, to end. Another thread then releases the stamp, once the queue has had time to fill.
 FEW_NODES = 200
 FILLING_S = 0.02
+# The length of a cycle is measured over all but two of these ticks.
+COUNTED_TICKS = 8
 
 _PTX = """
 .visible .entry stamp() {{
     .reg .u64 %words, %now, %release;
     .reg .pred %waiting;
-    mov.u64 %words, {address};
+    mov.u64 %words, {address};{between_ticks}
 publish:
     mov.u64 %now, %globaltimer;
     st.volatile.global.u64 [%words], %now;
@@ -42,6 +50,36 @@ wait:
     ret;
 }}
 """
+_BETWEEN_TICKS_PTX = f"""
+    .reg .u64 %began, %cycle, %before, %ticks, %first, %first_cycle, %early;
+    .reg .pred %is_first, %is_closing;
+    mov.u64 %began, %clock64;
+    mov.u64 %before, %globaltimer;
+    mov.u64 %ticks, 0;
+tick:
+    mov.u64 %now, %globaltimer;
+    setp.eq.u64 %waiting, %now, %before;
+    @%waiting bra tick;
+    mov.u64 %cycle, %clock64;
+    mov.u64 %before, %now;
+    // The very first tick is not used. It may be noticed late, while this code is fetched into a cold cache.
+    setp.eq.u64 %is_first, %ticks, 1;
+    @%is_first mov.u64 %first, %now;
+    @%is_first mov.u64 %first_cycle, %cycle;
+    add.u64 %ticks, %ticks, 1;
+    setp.lt.u64 %waiting, %ticks, {COUNTED_TICKS};
+    @%waiting bra tick;
+    // The stamp began at first - (first_cycle - began) * (now - first) / (cycle - first_cycle).
+    sub.u64 %early, %first_cycle, %began;
+    sub.u64 %now, %now, %first;
+    sub.u64 %cycle, %cycle, %first_cycle;
+    mul.lo.u64 %early, %early, %now;
+    div.u64 %early, %early, %cycle;
+    sub.u64 %now, %first, %early;
+    ld.volatile.global.u64 %release, [%words + {CACHE_LINE_BYTES}];
+    setp.ne.u64 %is_closing, %release, 0;
+    @%is_closing st.volatile.global.u64 [%words], %now;
+    @%is_closing ret;"""
 
 
 class Stopwatch:
@@ -50,7 +88,10 @@ class Stopwatch:
         self._now = ctypes.c_uint64.from_address(address)
         self._release = ctypes.c_uint64.from_address(address + CACHE_LINE_BYTES)
         self._started_ns = self._released_ns = 0
-        self.stamp_ptx = _PTX.format(address=address, release_offset=CACHE_LINE_BYTES)
+        between_ticks = _BETWEEN_TICKS_PTX if has_coarse_timer() else ""
+        self.stamp_ptx = _PTX.format(
+            address=address, release_offset=CACHE_LINE_BYTES, between_ticks=between_ticks
+        )
 
     def time(self, graph: Any, nodes: int) -> Reading:
         """The graph begins and ends with the stamp, and follows what the default stream holds."""
