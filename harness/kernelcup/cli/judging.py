@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from kernelcup.api import Judge, UnsavedRun
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import choose_task, make_options, typed_command
-from kernelcup.cli.debugging import debug_entry
 from kernelcup.cli.output import Output, made_folder
 from kernelcup.cli.verdicts import present
-from kernelcup.cli.watching import Saves, watch_entry
+from kernelcup.cli.workbench import Saves, debug_entry, watch_entry
 from kernelcup.formats.entries import read_entry
 from kernelcup.model.entry import Entry
 from kernelcup.model.run import Mode
@@ -97,7 +96,7 @@ def compare(
     if len(subs := subs + unflagged) != 2:
         raise click.UsageError("Give --sub twice: the old entry, then the new.")
     output, options = Output(json_path, inputs=subs), make_options(command=typed_command(), **given)
-    old, new = (_read_or_recall(sub, store_path) for sub in subs)
+    old, new = (_from_path_or_store(sub, store_path) for sub in subs)
     problem = choose_task(task, collections, new.task_hint or old.task_hint)
     with (
         judging_progress() as show,
@@ -110,7 +109,7 @@ def compare(
     sys.exit(min(codes - {0}, default=0))
 
 
-def _read_or_recall(sub: Path, store_path: Path) -> Entry:
+def _from_path_or_store(sub: Path, store_path: Path) -> Entry:
     if sub.exists() or not re.fullmatch(r"[0-9a-fA-F]+", str(sub)):
         return read_entry(sub)
     with Store(store_path) as store:
