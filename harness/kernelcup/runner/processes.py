@@ -34,6 +34,8 @@ PASSED_VARIABLES = (
     *("HOME", "TMPDIR", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "KERNELCUP_SANDBOX"),
 )
 FIXED_VARIABLES = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "KINETO_LOG_LEVEL": "6", "USER": "kernelcup"}
+# The OpenMP of conda's torch would start afresh in every fork, with threads and files that break the sandbox.
+FIXED_VARIABLES["KMP_INIT_AT_FORK"] = "FALSE"
 SERVER_PROGRAM = """
 import os, sys
 if sys.argv[1] not in sys.path:

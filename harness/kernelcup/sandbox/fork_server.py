@@ -13,9 +13,10 @@ import platform
 import resource
 import signal
 import socket
+import sys
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -31,7 +32,7 @@ from kernelcup.sandbox import landlock, linux, namespaces
 from kernelcup.sandbox.folders import CACHE_VARIABLES, remove_tree
 from kernelcup.sandbox.strength import Sandbox, strongest_sandbox, succeeds_in_child
 from kernelcup.sandbox.supervisor import Supervisor
-from kernelcup.sandbox.view import FileView, plan_view
+from kernelcup.sandbox.view import FileView, linked_packages, plan_view
 from kernelcup.worker import main as worker
 
 # Most workers would otherwise import these for themselves.
@@ -66,6 +67,11 @@ def _launch(channel: Channel[Spawn], spawn: Spawn, sandbox: Sandbox) -> None:
 def _prepare() -> None:
     for name in PRELOADED:
         importlib.import_module(name)
+    # The OpenMP of conda's torch would leave this file behind, since this process ends by being killed.
+    Path(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}").unlink(missing_ok=True)
+    # Every child would otherwise search these folders for itself.
+    for folder in sys.path:
+        linked_packages(folder)
     if os.environ["CUDA_VISIBLE_DEVICES"]:
         # Triton imports this at a process's first launch.
         importlib.import_module("triton.experimental.gluon.nvidia.hopper")
@@ -109,9 +115,10 @@ class Confinement:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         scratch = Path(tempfile.mkdtemp(prefix="kernelcup-")).resolve()
         try:
-            view = plan_view(scratch, self._spawn)
-            if self._sandbox is Sandbox.NAMESPACES:
-                namespaces.detach()
+            with self._reporting_failure():
+                view = plan_view(scratch, self._spawn)
+                if self._sandbox is Sandbox.NAMESPACES:
+                    namespaces.detach()
             supervisor = fork(lambda: self._supervise(view))
             os.close(self._connection)
             os.waitpid(supervisor, 0)
@@ -123,7 +130,8 @@ class Confinement:
         # The first process of a namespace ignores signals from within it, unless it has a handler for them.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if self._sandbox is Sandbox.NAMESPACES:
-            namespaces.isolate(view)
+            with self._reporting_failure():
+                namespaces.isolate(view)
         reading, writing = os.pipe()
         child = fork(lambda: self._child(view, writing))
         linux.prctl(linux.PR_SET_DUMPABLE, 0)
@@ -133,6 +141,16 @@ class Confinement:
         ended = Supervisor(child, reading, lifeline, self._spawn.memory_limit_bytes).watch()
         with contextlib.suppress(ChannelClosed):
             Channel(lifeline, Ended).send(ended)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        """Until the child runs, nothing that is printed reaches the run's message."""
+        try:
+            yield
+        except OSError as error:
+            ended = Ended(returncode=1, output=f"Its sandbox could not be set up: {error}")
+            Channel(socket.socket(fileno=os.dup(self._lifeline)), Ended).send(ended)
+            raise
 
     def _child(self, view: FileView, output: int) -> None:
         os.dup2(output, 1)
@@ -144,7 +162,7 @@ class Confinement:
         self._confine(view)
         home = Path(self._spawn.home or view.scratch / "cache")
         os.environ.update({variable: str(home / name) for variable, name in CACHE_VARIABLES.items()})
-        os.environ.update(HOME=str(view.scratch), TMPDIR=str(view.scratch), **self._spawn.variables)
+        os.environ.update({"HOME": str(view.scratch), "TMPDIR": str(view.scratch)} | self._spawn.variables)
         tempfile.tempdir = None
         (view.scratch / "task").mkdir()
         os.chdir(view.scratch / "task")

@@ -1,5 +1,6 @@
 """The part of the file system that a confined process may see."""
 
+import functools
 import os
 import shutil
 import sys
@@ -18,7 +19,7 @@ GPU_DEVICES = ("nvidia*", "dxg")
 PATH_VARIABLES = (
     *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"),
     *("CUDA_HOME", "CUDA_PATH", "CUDNN_HOME", "CUDNN_PATH", "CUTLASS_PATH", "CUTLASS_DIR"),
-    "KERNELCUP_READABLE",
+    *("THUNDERKITTENS_ROOT", "THUNDERKITTENS_PATH", "MATHDX_HOME", "MATHDX_ROOT", "KERNELCUP_READABLE"),
 )
 COMPILERS = ("nvcc", "c++", "cc")
 SEMAPHORES = Path("/dev/shm")
@@ -68,13 +69,29 @@ def is_readable(path: Path) -> bool:
 
 
 def _software(import_path: Iterable[str]) -> list[Path]:
-    names = [*SYSTEM_FOLDERS, sys.prefix, sys.base_prefix, *import_path]
+    names = [*SYSTEM_FOLDERS, sys.prefix, sys.base_prefix]
+    names += [name for folder in import_path for name in (folder, *linked_packages(folder))]
     for variable in PATH_VARIABLES:
         names += os.environ.get(variable, "").split(os.pathsep)
     paths = [Path(name) for name in names if name.startswith("/")]
     paths += [Path(found).resolve().parent.parent for found in map(shutil.which, COMPILERS) if found]
     # A home folder on one of these lists would bring its keys and tokens along.
     return [path for path in paths if not Path.home().is_relative_to(path)]
+
+
+@functools.cache
+def linked_packages(import_folder: str) -> list[str]:
+    """Where the packages of a folder really lie, if they are installed as links, as by uv, Spack or Bazel."""
+    folder = Path(import_folder)
+    is_installation = any(folder.glob("*.dist-info"))
+    # In a project's own folder, a link that is no package may lead to data that an entry must not see.
+    entries = folder.glob("*") if is_installation else (path.parent for path in folder.glob("*/__init__.py"))
+    targets = [entry.resolve() for entry in entries if entry.is_symlink()]
+    # Where each file is a link of its own, a package's metadata shows where all of its files lie.
+    targets += [
+        path.resolve().parents[1] for path in folder.glob("*.dist-info/METADATA") if path.is_symlink()
+    ]
+    return list(map(str, targets))
 
 
 def _outermost(paths: Iterable[Path]) -> list[Path]:

@@ -11,6 +11,11 @@ import torch
 from kernelcup.cuda.driver import call, cuda
 from kernelcup.cuda.pages import PAGE_BYTES, SHAREABLE, allocate_pages, map_shared
 
+MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
+F_ADD_SEALS, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW = 1033, 1, 2, 4
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
 
 class Memory(Protocol):
     device: torch.device
@@ -47,12 +52,13 @@ class HostMemory:
         torch.set_num_threads(1)
 
     def create(self, nbytes: int) -> int:
-        descriptor = os.memfd_create("kernelcup", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        # The Pythons of conda-forge and uv are built for so old a Linux that they lack os.memfd_create.
+        descriptor: int = _libc.memfd_create(b"kernelcup", MFD_CLOEXEC | MFD_ALLOW_SEALING)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.ftruncate(descriptor, nbytes)
         # A worker that shrank the file would crash the judge on its next read.
-        fcntl.fcntl(
-            descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        )
+        fcntl.fcntl(descriptor, F_ADD_SEALS, F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW)
         return descriptor
 
     def map(self, descriptor: int, nbytes: int) -> torch.Tensor:

@@ -57,10 +57,14 @@ class CheckedKernel(InterpretedFunction, JITFunction):  # type: ignore[misc]
     is_debugged = False
     # One parent has this as a property, and the other assigns to it.
     __name__ = ""
+    # Triton 3.5's interpreter has a `__getitem__` of its own, which would not go through `run`.
+    __getitem__ = JITFunction.__getitem__
 
     def __init__(self, fn: Callable[..., Any], **options: Any) -> None:
         JITFunction.__init__(self, fn, **options)
         InterpretedFunction.__init__(self, fn, **options)
+        # Triton 3.5 keeps its `run` on the object, where it would hide ours.
+        self._interpret = vars(self).pop("run", None) or super().run
 
     def create_binder(self) -> Any:
         binder = super().create_binder()
@@ -78,7 +82,7 @@ class CheckedKernel(InterpretedFunction, JITFunction):  # type: ignore[misc]
             sizes = _checked_grid(grid(named) if callable(grid) else grid)
             try:
                 with _patches_undone():
-                    super().run(*args, grid=sizes, warmup=False, **kwargs)
+                    self._interpret(*args, grid=sizes, warmup=False, **kwargs)
             except Exception as error:
                 if self.is_debugged:
                     raise
@@ -114,44 +118,56 @@ def _check_source(source: Any, target: GPUTarget, options: dict[str, Any]) -> ob
 
 @contextlib.contextmanager
 def _compiler_for(architecture: int) -> Iterator[None]:
-    scope = interpreter._LangPatchScope()
-    # This is all that Triton asks of a driver when it only compiles. Each architecture counts as a device.
-    absent_gpu = SimpleNamespace(
-        get_current_device=lambda: architecture,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-    )
-    scope.set_attr(driver, "_active", absent_gpu)
-    scope.set_attr(knobs.runtime, "interpret", False)
-    # Under the interpreter, methods such as `x.sum()` are wrappers that the compiler cannot see through.
-    for name in vars(tl.tensor).keys() & vars(tl.standard).keys():
-        if isinstance(function := getattr(tl.standard, name), JITFunction):
-            scope.set_attr(tl.tensor, name, function)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        scope.restore()
+    with _restoring(driver, tl.tensor), knobs.runtime.scope(), warnings.catch_warnings(action="ignore"):
+        # Triton asks no more of a driver when it only compiles. Each architecture counts as a device.
+        driver._active = SimpleNamespace(
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+        knobs.runtime.interpret = False
+        # Under the interpreter, methods such as `x.sum()` are wrappers that the compiler cannot see through.
+        for name in vars(tl.tensor).keys() & vars(tl.standard).keys():
+            if isinstance(function := getattr(tl.standard, name), JITFunction):
+                setattr(tl.tensor, name, function)
+        yield
 
 
 @contextlib.contextmanager
 def _patches_undone() -> Iterator[None]:
-    """Triton leaves the language patched after a nested function, and the compiler needs the real one."""
+    """The interpreter leaves the language patched, and the compiler needs the real one."""
     patch_language, patched_for = interpreter._patch_lang, set[str]()
 
-    def patch_until_the_end(fn: Any) -> Any:
+    def patch_until_the_end(fn: Any) -> SimpleNamespace:
         # What it patches depends on the function's module alone, and it takes milliseconds.
         if fn.__module__ not in patched_for:
             patched_for.add(fn.__module__)
-            stack.callback((scope := patch_language(fn)).restore)
+            # Before Triton 3.6, this returns nothing to undo the patches with.
+            if patches := patch_language(fn):
+                stack.callback(patches.restore)
             # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
-            scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
-        return interpreter._LangPatchScope()
+            tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+        return SimpleNamespace(restore=lambda: None)
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, interpreter, "_patch_lang", patch_language)
+    language = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
+    with _restoring(interpreter, *language), contextlib.ExitStack() as stack:
         interpreter._patch_lang = patch_until_the_end
         yield
+
+
+@contextlib.contextmanager
+def _restoring(*owners: object) -> Iterator[None]:
+    """Gives these modules, classes and objects back the attributes that they have now."""
+    saved = [dict(vars(owner)) for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, before in zip(owners, saved, strict=True):
+            for name, value in list(vars(owner).items()):
+                if name in before and value is not before[name]:
+                    setattr(owner, name, before[name])
+                elif name not in before and isinstance(owner, type):
+                    delattr(owner, name)
 
 
 class _NoBinary:
