@@ -19,8 +19,6 @@ from kernelcup.building.light_headers import light_headers
 from kernelcup.model.entry import UNFINISHED_SUFFIX, digest_of, lay_out
 
 Build = Callable[..., None]
-OnBuilt = Callable[[Exception | None], None]
-"""Hears of the end of each build, with its error if it failed."""
 
 OnBuilt = Callable[[Exception | None], None]
 """Hears of the end of each build, with its error if it failed."""

@@ -121,11 +121,9 @@ def _launch(
     function: Any, kernel: Kernel, config: Any, parameters: bytes, offsets: list[int], stream: Any
 ) -> None:
     for number in tapes.SETTABLE_FUNCTION_ATTRIBUTES:
-        # Errors are ignored, since the launch itself fails if it needed the attribute.
-        if (value := kernel.function_attributes.get(number)) not in (
-            None,
-            function_attribute(function, number),
-        ):
+        value = kernel.function_attributes.get(number)
+        if value is not None and value != function_attribute(function, number):
+            # Errors are ignored, since the launch itself fails if it needed the attribute.
             libcuda().cuFuncSetAttribute(ctypes.c_void_p(int(function)), number, value)
     buffer = ctypes.create_string_buffer(parameters, tapes.MAX_PARAMETER_BYTES)
     arguments = (ctypes.c_uint64 * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
