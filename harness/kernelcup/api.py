@@ -6,19 +6,22 @@ import tempfile
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
 from kernelcup.formats.catalog import find_hinted, find_task
 from kernelcup.formats.imports import describe_outside, outside_imports
+from kernelcup.formats.kernelbench.problems import read_reference
 from kernelcup.formats.submissions import Source, read_source, read_sources, signed
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause
 from kernelcup.model.options import Options, Request
 from kernelcup.model.run import Mode, Run, Verdict
+from kernelcup.model.submission import Reference, Submission
 from kernelcup.model.task import Task
 from kernelcup.protocol.jobs import Progress
 from kernelcup.results.compare import Comparison, compare_runs
@@ -31,8 +34,11 @@ from kernelcup.runner.devices import Device, find_devices
 from kernelcup.runner.executor import Executor
 from kernelcup.runner.queue import DeviceQueue, Work
 from kernelcup.sweep.driver import Sweep
-from kernelcup.sweep.pool import LocalPool, Pool
-from kernelcup.sweep.requests import TaskChooser
+from kernelcup.sweep.pool import LocalPool, Pool, Timer
+from kernelcup.sweep.requests import TaskChooser, request_with_reference, unreadable_run
+
+if TYPE_CHECKING:
+    from kernelcup.sweep.remote import ServerPool
 
 __all__ = ["Cause", "Comparison", "InputError", "Judge", "Mode", "Options", "Run", "UnsavedRun", "Verdict"]
 
@@ -59,6 +65,18 @@ class Capacity(NamedTuple):
     """How many unfinished runs keep all of them busy."""
 
 
+@dataclass
+class _Resources:
+    """What a judge has opened in one process."""
+
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    store: Store | None = None
+    queues: dict[Device, DeviceQueue] = field(default_factory=dict)
+    cluster: Pool | None = None
+    server: "ServerPool | None" = None
+    connections: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
 class Judge:
     """Judges entries of any task, for any thread, and stays warm between them until it is closed.
 
@@ -74,24 +92,26 @@ class Judge:
         tasks: Iterable[str | Path] = (),
         on_progress: OnProgress = lambda progress: None,
         scheduler: str | None = None,
+        server: str | None = None,
         private: Iterable[Path] = (),
     ) -> None:
         """`tasks` are folders in which names are looked up, and `private` are files that no entry may read.
 
-        With a `scheduler`, that Dask cluster takes the runs and the sweeps.
+        With a `scheduler`, that Dask cluster takes the runs and the sweeps. With a `server`, which was
+        started by `serve --evaluate`, that one does all the judging.
         """
+        if server is not None and (not server.strip() or scheduler or device != "auto"):
+            raise InputError(
+                "`server` takes an address, and no `scheduler` or `device`: the server has its own."
+            )
         self._collections = [Path(folder) for folder in ([tasks] if isinstance(tasks, str | Path) else tasks)]
         self._task: Task | None = None
         self._task = self._given(task)
         self._device, self._on_progress = device, on_progress
         self._store_path = Path(store) if store else None
-        self._store: Store | None = None
-        self._queues: dict[Device, DeviceQueue] = {}
         self._private = list(private)
-        self._lock = threading.RLock()
-        self._scheduler = scheduler
-        self._connections = contextlib.ExitStack()
-        self._cluster: Pool | None = None
+        self._scheduler, self._address = scheduler, server
+        self._resources_by_process: dict[int, _Resources] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -101,10 +121,10 @@ class Judge:
 
     def close(self) -> None:
         """Cancels what is unfinished, and ends every process."""
-        with self._lock:
-            queues, store = self._queues, self._store
-            self._queues, self._store, self._cluster = {}, None, None
-        self._connections.close()
+        with (own := self._own).lock:
+            queues, store = own.queues, own.store
+            own.queues, own.store, own.cluster, own.server = {}, None, None, None
+        own.connections.close()
         for queue in queues.values():
             queue.close()
         if store:
@@ -112,18 +132,36 @@ class Judge:
 
     @property
     def capacity(self) -> Capacity:
-        if cluster := self._joined_cluster():
-            names = {timer.device for timer in cluster.timers}
-            on_gpu = any(timer.method != "clock" for timer in cluster.timers)
+        if remote := self._server() or self._joined_cluster():
+            names = {timer.device for timer in remote.timers}
+            on_gpu = any(timer.method != "clock" for timer in remote.timers)
         else:
             devices = find_devices(self._device)
             names, on_gpu = {device.name for device in devices}, devices[0].is_gpu
         with self._pool(None) as pool:
             return Capacity(sorted(names), on_gpu, pool.device_count, pool.width)
 
-    def run(self, source: Source, options: Options = DEFAULTS, *, task: TaskName | None = None) -> Run:
-        """In leaderboard mode the run is saved, if there is a store."""
-        return _awaited(self.submit(source, options, task=task))
+    @property
+    def timers(self) -> set[Timer]:
+        """Waits until every device is ready to judge."""
+        with self._pool(None) as pool:
+            return pool.timers
+
+    def run(
+        self,
+        source: Source,
+        options: Options = DEFAULTS,
+        *,
+        task: TaskName | None = None,
+        reference: str | None = None,
+        settings: str = "",
+    ) -> Run:
+        """In leaderboard mode the run is saved, if there is a store.
+
+        A `reference` is the source of a KernelBench problem, which takes the task's place, with its
+        `settings`. Text is then a model's reply, from which the code is taken.
+        """
+        return _awaited(self.submit(source, options, task=task, reference=reference, settings=settings))
 
     def submit(
         self,
@@ -131,26 +169,49 @@ class Judge:
         options: Options = DEFAULTS,
         *,
         task: TaskName | None = None,
+        reference: str | None = None,
+        settings: str = "",
         on_progress: OnProgress | None = None,
     ) -> Future[Run]:
         """Like `run`, without waiting. Cancelling the future stops the entry, even once it has begun."""
-        (request,) = self._requests([source], options, task)
+        submission = signed(read_source(source, _reference(reference, settings, task)), options.author)
+        request, on_progress = self._request(submission, options, task), on_progress or self._on_progress
+        if isinstance(request, Run):
+            return _finished(request)
         store = self._opened_store() if options.mode is Mode.LEADERBOARD else None
+        if submission.unreadable:
+            return _then(_finished(unreadable_run(request)), partial(_saved, store))
+        if server := self._server():
+            return _then(server.submit(request, on_progress), partial(_saved, store))
         if cluster := self._joined_cluster():
             # A cluster says nothing more until it has finished.
-            (on_progress or self._on_progress)(Progress("waiting"))
+            on_progress(Progress("waiting"))
             return _then(cluster.submit(request), partial(_saved, store))
         return self._add(partial(_judge_and_save, request, store), on_progress, to_build=request)
 
     def compare(
         self, old: Source, new: Source, options: Options = DEFAULTS, *, task: TaskName | None = None
     ) -> Comparison:
-        requests = self._requests([old, new], replace(options, mode=Mode.BENCHMARK), task)
-        return _minding_imports(compare_runs(*_awaited(self._add(partial(judging.judge_in_turns, requests)))))
+        return _minding_imports(_awaited(self.submit_comparison(old, new, options, task=task)))
+
+    def submit_comparison(
+        self, old: Source, new: Source, options: Options, *, task: TaskName | None
+    ) -> Future[Comparison]:
+        submissions = [signed(read_source(source), options.author) for source in (old, new)]
+        chosen, choices = self._task_of(submissions, task), replace(options.choices, mode=Mode.BENCHMARK)
+        requests = [Request(chosen, submission, choices, options.limits) for submission in submissions]
+        if server := self._server():
+            return server.compare(requests)
+        return self._add(lambda *context: compare_runs(*judging.judge_in_turns(requests, *context)))
 
     def check_task(self, task: TaskName | None = None, options: Options = DEFAULTS) -> Soundness:
+        return _awaited(self.submit_check(task, options))
+
+    def submit_check(self, task: TaskName | None, options: Options) -> Future[Soundness]:
         checked = self._given(task) or find_hinted(None, self._collections)
-        return _awaited(self._add(partial(judging.check_task, checked, options.limits)))
+        if server := self._server():
+            return server.check_task(checked, options.limits)
+        return self._add(partial(judging.check_task, checked, options.limits))
 
     def sweep(
         self,
@@ -174,45 +235,66 @@ class Judge:
             pool = stack.enter_context(self._pool(scheduler))
             yield from Sweep(pool, store, again).run(map(chooser.request, submissions))
 
+    @property
+    def _own(self) -> _Resources:
+        """A forked child has none of its parent's threads, so it opens its own resources. The parent's stay
+        referenced and untouched, since closing them here would close them for the parent too.
+        """
+        return self._resources_by_process.setdefault(os.getpid(), _Resources())
+
     def _given(self, task: TaskName | None) -> Task | None:
         if task is None:
             return self._task
         return task if isinstance(task, Task) else find_task(task, self._collections)
 
-    def _requests(self, sources: list[Source], options: Options, task: TaskName | None) -> list[Request]:
-        submissions = [signed(read_source(source), options.author) for source in sources]
+    def _request(self, submission: Submission, options: Options, task: TaskName | None) -> Request | Run:
+        if submission.reference and task is None:
+            return request_with_reference(submission, options)
+        return Request(self._task_of([submission], task), submission, options.choices, options.limits)
+
+    def _task_of(self, submissions: list[Submission], task: TaskName | None) -> Task:
+        if task is None and (reference := submissions[-1].reference):
+            return read_reference(reference)
         hints = [submission.entry.task_hint for submission in reversed(submissions)]
         chosen = self._given(task or submissions[-1].task)
-        chosen = chosen or find_hinted(next(filter(None, hints), None), self._collections)
-        return [Request(chosen, submission, options.choices, options.limits) for submission in submissions]
+        return chosen or find_hinted(next(filter(None, hints), None), self._collections)
 
     def _add(
         self, work: Work[Result], on_progress: OnProgress | None = None, to_build: Request | None = None
     ) -> Future[Result]:
         """To the least busy device. A further one is started only when those before it have work."""
-        with self._lock:
+        with (own := self._own).lock:
             devices = find_devices(self._device)
-            device = min(devices, key=lambda device: len(self._queues.get(device, ())))
+            device = min(devices, key=lambda device: len(own.queues.get(device, ())))
             return self._queue(device, len(devices)).add(work, on_progress or self._on_progress, to_build)
 
     def _queue(self, device: Device, devices_in_all: int) -> DeviceQueue:
-        with self._lock:
-            if device not in self._queues:
+        with (own := self._own).lock:
+            if device not in own.queues:
                 stores = [self._store_path, os.environ.get("KERNELCUP_STORE"), DEFAULT_PATH]
                 secret_files = [file for store in stores if store for file in files_of(Path(store))]
-                self._queues[device] = DeviceQueue(device, secret_files + self._private, devices_in_all)
-            return self._queues[device]
+                own.queues[device] = DeviceQueue(device, secret_files + self._private, devices_in_all)
+            return own.queues[device]
+
+    def _server(self) -> "ServerPool | None":
+        with (own := self._own).lock:
+            if own.server is None and self._address:
+                # Imported here, so that a local run does not wait for an HTTP library.
+                from kernelcup.sweep.remote import ServerPool
+
+                own.server = own.connections.enter_context(contextlib.closing(ServerPool(self._address)))
+            return own.server
 
     def _joined_cluster(self) -> Pool | None:
-        with self._lock:
-            if self._cluster is None and self._scheduler:
-                self._cluster = self._connections.enter_context(self._pool(self._scheduler))
-            return self._cluster
+        with (own := self._own).lock:
+            if own.cluster is None and self._scheduler:
+                own.cluster = own.connections.enter_context(self._pool(self._scheduler))
+            return own.cluster
 
     def _pool(self, scheduler: str | None) -> contextlib.AbstractContextManager[Pool]:
         if scheduler is None:
-            if cluster := self._joined_cluster():
-                return contextlib.nullcontext(cluster)
+            if remote := self._server() or self._joined_cluster():
+                return contextlib.nullcontext(remote)
             devices = find_devices(self._device)
             return contextlib.nullcontext(
                 LocalPool([self._queue(device, len(devices)) for device in devices])
@@ -224,10 +306,24 @@ class Judge:
         return contextlib.closing(ClusterPool(scheduler, self._device))
 
     def _opened_store(self) -> Store | None:
-        with self._lock:
-            if self._store is None and self._store_path:
-                self._store = Store(self._store_path, writing=True)
-            return self._store
+        with (own := self._own).lock:
+            if own.store is None and self._store_path:
+                own.store = Store(self._store_path, writing=True)
+            return own.store
+
+
+def _reference(source: object, settings: str, task: TaskName | None) -> Reference | None:
+    if source is None:
+        if settings:
+            raise InputError(
+                "`settings` go with a `reference`. A task's settings follow its name, after `@`."
+            )
+        return None
+    if not isinstance(source, str) or task is not None:
+        raise InputError(
+            "`reference` takes a problem's source as text, and `task` its path. Give one of them."
+        )
+    return Reference(source, settings)
 
 
 def _judge_and_save(request: Request, store: Store | None, executor: Executor, caller: Caller) -> Run:
@@ -256,6 +352,12 @@ def _minding_imports(comparison: Comparison) -> Comparison:
     )
     outcome = "inconclusive" if comparison.outcome == "same" else comparison.outcome
     return replace(comparison, outcome=outcome, new=replace(new, notes=(*new.notes, note)))
+
+
+def _finished(run: Run) -> Future[Run]:
+    future: Future[Run] = Future()
+    future.set_result(run)
+    return future
 
 
 def _then(first: Future[Run], step: Callable[[Run], Run]) -> Future[Run]:

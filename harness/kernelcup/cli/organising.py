@@ -26,6 +26,7 @@ from kernelcup.results.store import Store
 from kernelcup.sandbox.view import is_readable
 
 DEFAULT_PORT = 8000
+DEFAULT_PLACES = 512
 NO_JUDGEMENT = 3
 
 weak_sandbox = click.option(
@@ -43,6 +44,14 @@ weak_sandbox = click.option(
     metavar="N",
     help=f"By default, {DEFAULT_PORT}. 0 takes a free one.",
 )
+@click.option("--evaluate", is_flag=True, help="Judge callers' own references, for training, and no contest.")
+@click.option(
+    "--queue",
+    "places",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"With --evaluate, how many entries may wait. By default, {DEFAULT_PLACES}.",
+)
 @flags.collections
 @flags.device
 @flags.scheduler
@@ -53,6 +62,8 @@ def serve(
     path: Path | None,
     host: str,
     port: int,
+    evaluate: bool,
+    places: int | None,
     collections: tuple[Path, ...],
     device: str,
     scheduler: str | None,
@@ -67,10 +78,21 @@ def serve(
         from kernelcup.server import hosting
     except ModuleNotFoundError as error:
         raise InputError(f"`serve` needs {error.name}: install kernelcup with its `server` extra.") from None
-    contest = read_contest(path, collections) if path else every_task(collections)
+    if evaluate and path:
+        raise click.UsageError(
+            "--evaluate runs any caller's code, so it cannot share a server with a contest."
+        )
+    if places and not evaluate:
+        raise click.UsageError("--queue goes with --evaluate. A contest's limits are in its file.")
     limits = _limits(scheduler, **given)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("kernelcup").setLevel(logging.INFO)
+    if evaluate:
+        from kernelcup.cli.evaluating import serve_evaluations
+
+        serve_evaluations(host, port, places or DEFAULT_PLACES, device, scheduler, limits, store_path)
+        return
+    contest = read_contest(path, collections) if path else every_task(collections)
     with (
         hosting.listen(host, port) as listener,
         Store(store_path, writing=True) as store,

@@ -1,6 +1,5 @@
 """A server's routes as methods. A refusal is an `InputError` with the server's reason."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -14,34 +13,16 @@ from kernelcup.contest.standings import Standings
 from kernelcup.formats.statements import TaskStatement
 from kernelcup.formats.uploads import MAX_UPLOAD_BYTES
 from kernelcup.model.errors import InputError
+from kernelcup.protocol.http import PROXY_FAILURES, RESTART_S, Unreachable, connect
 
 Answer = TypeVar("Answer")
 
-TOKEN_VARIABLE = "KERNELCUP_TOKEN"
-TIMEOUT_S = 60.0
 JUDGING_POLL_S, QUEUED_POLL_S = 0.2, 1.0
-# A submission outlives a restart of the server, so its client waits one out.
-RESTART_S = 300.0
-PROXY_FAILURES = (502, 503, 504)
-
-
-class Unreachable(InputError):
-    pass
 
 
 class Server:
     def __init__(self, url: str) -> None:
-        # A bare host is a proxy's, whose redirect to TLS would come after the token had gone in the clear.
-        scheme = "" if "://" in url else "http://" if ":" in url else "https://"
-        self.url = f"{scheme}{url}".rstrip("/")
-        token = os.environ.get(TOKEN_VARIABLE, "").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise InputError(f"${TOKEN_VARIABLE} holds characters that no token has.")
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        try:
-            self._http = httpx.Client(base_url=f"{self.url}/api/", headers=headers, timeout=TIMEOUT_S)
-        except httpx.InvalidURL as error:
-            raise InputError(f"'{url}' is not a server's address: {error}.") from None
+        self.url, self._http = connect(url)
 
     def __enter__(self) -> Self:
         return self

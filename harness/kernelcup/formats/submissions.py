@@ -25,10 +25,11 @@ from kernelcup.formats.flashinfer.definitions import SOL_DEFINITION
 from kernelcup.formats.flashinfer.solutions import Solution, entry_from_solution
 from kernelcup.formats.json_files import convert, scan_records
 from kernelcup.formats.kernelbench.names import in_order_of_problem
+from kernelcup.formats.replies import code_in
 from kernelcup.formats.text import checked_files, read_opening, valid_unicode
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
-from kernelcup.model.submission import Submission
+from kernelcup.model.submission import Reference, Submission
 
 Source = str | Path | dict[str, Any] | Entry | Submission
 """A string is Python source, a path names a file or a folder, and a dict is like a line of a sweep."""
@@ -38,18 +39,25 @@ LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
 class Line(Struct):
-    """A line's code. Apart from `name`, `author` and `task`, its other keys are the sender's metadata."""
+    """A line's code. Apart from its name, author and task, its other keys are the sender's metadata."""
 
     source: str | None = None
     files: dict[str, str] | None = None
 
 
-def read_source(source: Source) -> Submission:
-    """Reads one entry, and raises `InputError` if it cannot be read."""
+def read_source(source: Source, reference: Reference | None = None) -> Submission:
+    """Reads one entry, and raises `InputError` if it cannot be read. With a reference, text is a reply.
+
+    A model may write anything, so a reply that cannot be read becomes a submission that says why.
+    """
+    if reference and isinstance(source, str):
+        source = {"reply": source}
     submission = (
         Submission(entry=read_entry(source)) if isinstance(source, Path) else next(read_sources(source))
     )
-    if submission.unreadable:
+    submission = replace(submission, reference=reference or submission.reference)
+    is_reply = submission.reference or (isinstance(source, dict) and "reply" in source)
+    if submission.unreadable and not is_reply:
         raise InputError(submission.unreadable)
     return submission
 
@@ -109,15 +117,29 @@ def _read_line(record: Any, name: str, origin: str) -> Submission:
     others = dict(record) if isinstance(record, dict) else {}
     if "spec" in others and others.keys().isdisjoint(Line.__struct_fields__):
         return _attempt(name, lambda: entry_from_solution(convert(record, Solution, origin), origin))
-    for key in Line.__struct_fields__:
-        others.pop(key, None)
+    code = {key: others.pop(key) for key in Line.__struct_fields__ if key in others}
+    reply = others.pop("reply") if not code and isinstance(others.get("reply"), str) else None
+    reference = _take_reference(others, is_expected=reply is not None)
+    if reference and isinstance(code.get("source"), str):
+        reply = code["source"]
     name, author, task = _take(others, "name") or name, _take(others, "author"), _take(others, "task")
-    submission = _attempt(name, lambda: _entry_of(convert(record, Line, origin), name, origin))
+    if reply is None:
+        submission = _attempt(name, lambda: _entry_of(convert(record, Line, origin), name, origin))
+    else:
+        submission = _attempt(name, lambda: entry_from_source(code_in(reply), name))
     try:
         submission = replace(submission, metadata=_as_json(others, origin))
     except InputError as error:
         submission = _unreadable(name, error)
-    return replace(submission, entry=replace(submission.entry, author=author), task=task)
+    return replace(submission, entry=replace(submission.entry, author=author), task=task, reference=reference)
+
+
+def _take_reference(keys: dict[str, Any], is_expected: bool) -> Reference | None:
+    """Beside a `source`, a `reference` that is no problem, such as a paper's title, stays as metadata."""
+    source = keys.get("reference")
+    if not isinstance(source, str) or not (is_expected or "get_inputs" in source):
+        return None
+    return Reference(keys.pop("reference"), _take(keys, "settings") or "")
 
 
 def _take(keys: dict[str, Any], key: str) -> str | None:
@@ -142,7 +164,7 @@ def _entry_of(line: Line, name: str, origin: str) -> Entry:
         return entry_from_files(checked_files(list(line.files.items()), origin), name, origin)
     if line.source is not None:
         return entry_from_source(line.source, name)
-    raise InputError(f"{origin}: expected `source`, `files` or a FlashInfer solution.")
+    raise InputError(f"{origin}: expected `source`, `files`, `reply` or a FlashInfer solution.")
 
 
 def _as_json(metadata: dict[str, Any], origin: str) -> dict[str, Any]:

@@ -7,7 +7,9 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from kernelcup.model.entry import Entry
+from kernelcup.model.feedback import feedback_on
 from kernelcup.model.profile import Profile
+from kernelcup.model.reward import reward_of
 from kernelcup.model.submission import Submission
 from kernelcup.model.task import Params
 
@@ -183,11 +185,16 @@ class Run(Struct, frozen=True, kw_only=True):
     environment: Environment
     entry: Entry
     metadata: dict[str, Any] = {}
+    reward: float | None = None
+    feedback: str = ""
+    """This and the reward follow from the other fields, whatever is given for them."""
 
     def __post_init__(self) -> None:
         """A run of release 0.1 is its own submission."""
         force_setattr(self, "submission", self.submission or self.id)
         force_setattr(self, "received", self.received or self.created)
+        force_setattr(self, "reward", reward_of(self))
+        force_setattr(self, "feedback", feedback_on(self))
 
     def as_submission(self) -> Submission:
         entry = replace(self.entry, author=self.author)

@@ -21,12 +21,22 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
+class Reference(Struct, frozen=True):
+    """A KernelBench problem that comes with an entry, as text."""
+
+    source: str
+    settings: str = ""
+    """As they follow a task's `@`."""
+
+
 class Submission(Struct, frozen=True, kw_only=True):
     entry: Entry
     id: str = field(default_factory=new_id)
     received: str = field(default_factory=now)
     task: str | None = None
     """The task that its sender named, if any."""
+    reference: Reference | None = None
+    """Takes the place of a task."""
     metadata: dict[str, Any] = {}
     """The sender's own keys, which come back with the run."""
     unreadable: str | None = None

@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
-from kernelcup.model.entry import Entry, Files
+from kernelcup.model.entry import Entry, Files, digest_of
 
 Params = dict[str, Any]
 RankingBy = Literal["last", "mean", "geom"]
@@ -47,6 +48,13 @@ class Task(Struct, frozen=True, kw_only=True):
     unsupported: str | None = None
     """Why no machine can judge this task."""
     notes: tuple[str, ...] = ()
+    is_untrusted: bool = False
+    """Its code came from a caller and not from the operator, so it is confined as an entry is."""
+
+    @property
+    def cache_scope(self) -> str:
+        """What an untrusted task's code leaves in a cache is found again only by the very same task."""
+        return digest_of(msgspec.to_builtins(self)) if self.is_untrusted else ""
 
     def timeout_s(self, mode: str) -> float:
         return self.timeouts_s.get(mode, DEFAULT_TIMEOUT_S)

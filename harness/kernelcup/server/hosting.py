@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 import uvicorn
+from starlette.types import ASGIApp
 
 from kernelcup.contest.service import Service
 from kernelcup.model.errors import InputError
@@ -52,8 +53,15 @@ def address_of(listener: socket.socket) -> str:
 
 
 def run(service: Service, listener: socket.socket) -> None:
+    app = make_app(service)
+    service.dispatcher.start()
+    with contextlib.closing(service.dispatcher):
+        run_app(app, listener)
+
+
+def run_app(app: ASGIApp, listener: socket.socket) -> None:
     config = uvicorn.Config(
-        make_app(service),
+        app,
         log_level="warning",
         lifespan="off",
         ws="none",
@@ -66,6 +74,4 @@ def run(service: Service, listener: socket.socket) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     # What is in memory by now stays, and need not be searched for garbage while clients wait.
     gc.freeze()
-    service.dispatcher.start()
-    with contextlib.closing(service.dispatcher):
-        uvicorn.Server(config).run([listener])
+    uvicorn.Server(config).run([listener])

@@ -11,6 +11,7 @@ from kernelcup.model.run import Run
 from kernelcup.results.scoring import lent_run, unjudged_run
 from kernelcup.results.store import Store
 from kernelcup.sweep.pool import Pool
+from kernelcup.sweep.requests import unreadable_run
 from kernelcup.sweep.reuse import KnownRuns
 
 JobKey = tuple[str, str, str]
@@ -53,14 +54,11 @@ class Sweep:
         if isinstance(item, Run):
             place.without_task = item
             return
-        task, submission, choices, _ = item
+        task, submission, _, _ = item
         if run_id := self._known.reuse(item):
             place.run_id = run_id
         elif submission.unreadable:
-            failure = Failure(Cause.UNREADABLE, submission.unreadable)
-            place.run_id = self._known.keep(
-                unjudged_run(submission, choices, failure, task.name, task.version), item
-            )
+            place.run_id = self._known.keep(unreadable_run(item), item)
         else:
             if (key := (task.name, task.version, submission.entry.digest)) not in self._waiting:
                 self._judging[self._pool.submit(item)] = key

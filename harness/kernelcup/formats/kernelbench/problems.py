@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args, get_type_hints
 
 import msgspec
+from msgspec.structs import replace
 
 from kernelcup.formats.entries import entry_from_source, is_ignored
 from kernelcup.formats.kernelbench.names import (
@@ -18,9 +19,10 @@ from kernelcup.formats.kernelbench.names import (
     with_settings,
 )
 from kernelcup.formats.task_versions import parse_python, version_of
-from kernelcup.formats.text import read_text, valid_unicode
+from kernelcup.formats.text import clean_text, read_text, valid_unicode
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Mode
+from kernelcup.model.submission import Reference
 from kernelcup.model.task import ADAPTER_MODULE, UTILS_SHIM, Params, Task
 
 REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
@@ -28,6 +30,7 @@ REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
 EXTRA_SCALES = (-1, 3, 0.01)
 # Most of torch.compile's work counts as running, and not as building.
 COMPILING_TIMEOUT_S = 900.0
+MAX_REFERENCE_CHARACTERS = 1 << 18
 
 REFERENCE_SHIM = """from kernelcup.formats.kernelbench.checker import ModelProblem
 
@@ -69,17 +72,28 @@ def names_of(path: Path) -> tuple[str, ...]:
 
 
 def read_problem(path: Path, settings_text: str = "") -> Task:
-    settings, source = _parse_settings(settings_text), read_text(path)
+    return _task(read_text(path), _parse_settings(settings_text), names_of(path), str(path))
+
+
+def read_reference(reference: Reference) -> Task:
+    """A problem that is given as text is named for its version, so that no two share a name."""
+    if len(reference.source) > MAX_REFERENCE_CHARACTERS:
+        raise InputError(f"The reference is over the limit of {MAX_REFERENCE_CHARACTERS:,} characters.")
+    source, settings = clean_text(reference.source, "The reference"), _parse_settings(reference.settings)
+    name = f"reference_{version_of({f'{PROBLEM_MODULE}.py': source})}"
+    return replace(_task(source, settings, (name,), "The reference"), is_untrusted=True)
+
+
+def _task(source: str, settings: Settings, names: tuple[str, ...], origin: str) -> Task:
     if (tree := parse_python(source)) is None:
-        raise InputError(f"{path} is not a KernelBench problem: it is not valid Python.")
+        raise InputError(f"{origin} is not a KernelBench problem: it is not valid Python.")
     if missing := _missing_names(tree):
-        raise InputError(f"{path} is not a KernelBench problem: it does not define {' or '.join(missing)}.")
+        raise InputError(f"{origin} is not a KernelBench problem: it does not define {' or '.join(missing)}.")
     code = {f"{PROBLEM_MODULE}.py": source}
-    name, *aliases = names_of(path)
     usual: list[Params] = [{"scale": 1}]
     return Task(
-        name=with_settings(name, settings),
-        aliases=(name, *aliases),
+        name=with_settings(names[0], settings),
+        aliases=names,
         version=version_of(code, str(settings)),
         description=_description(tree, settings),
         files={
