@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from kernelcup.api import Judge
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Choices, Limits, Options
-from kernelcup.runner.launcher import _memory_limit_bytes as memory_limit_bytes
+from kernelcup.runner.processes import memory_limit_bytes
 
 Result = TypeVar("Result")
 
