@@ -43,4 +43,5 @@ HANGING = FALLBACK.replace("return x * 2 + 1", "__import__('time').sleep(1000)")
 def reply(code):
     draft = "```python\nclass ModelNew:\n    pass\n```"
     usage = "```python\nprint(ModelNew()(torch.randn(8, 64)))\n```"
-    return f"<think>\nA draft:\n{draft}\n</think>\nHere it is:\n\n```python\n{code}```\n\nTry it:\n{usage}<|im_end|>"
+    reasoning = f"<think>\nA draft:\n{draft}\n</think>"
+    return f"{reasoning}\nHere it is:\n\n```python\n{code}```\n\nTry it:\n{usage}<|im_end|>"

@@ -22,19 +22,28 @@ def serve_evaluations(
     host: str, port: int, places: int, device: str, scheduler: str | None, limits: Limits, store_path: Path
 ) -> None:
     token, answers_path = own_token(), Path(f"{store_path}.answers")
-    with hosting.listen(host, port) as listener:
-        if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback and len(token) < SHORTEST_TOKEN:
-            raise InputError(
-                f"Whoever can reach this server can run code on it, so on '{host}' it needs a token. "
-                f"Set ${TOKEN_VARIABLE} to {SHORTEST_TOKEN} or more random characters, here and for callers."
-            )
-        with (
-            hosting.sole_server(answers_path),
-            contextlib.closing(Answers(answers_path)) as answers,
-            Judge(device=device, scheduler=scheduler, private=files_of(answers_path)) as judge,
-        ):
-            app, terminal = make_app(Queue(judge, limits, places), answers, token), Terminal()
-            terminal.line(f"Evaluating at {hosting.address_of(listener)}", "bold")
-            callers = "Callers need the token." if token else "Any program on this machine may call."
-            terminal.line(f"On {' and '.join(judge.capacity.devices)}. {callers} Ctrl-C stops it.")
-            hosting.run_app(app, listener)
+    if not _is_loopback(host) and len(token) < SHORTEST_TOKEN:
+        raise InputError(
+            f"Whoever can reach this server can run code on it, so on '{host}' it needs a token. "
+            f"Set ${TOKEN_VARIABLE} to {SHORTEST_TOKEN} or more random characters, here and for its callers."
+        )
+    with contextlib.suppress(OSError):
+        answers_path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        hosting.listen(host, port) as listener,
+        contextlib.closing(Answers(answers_path)) as answers,
+        hosting.sole_server(answers_path),
+        Judge(device=device, scheduler=scheduler, private=files_of(answers_path)) as judge,
+    ):
+        app, terminal = make_app(Queue(judge, limits, places), answers, token), Terminal()
+        terminal.line(f"Evaluating at {hosting.address_of(listener)}", "bold")
+        callers = "Callers need the token." if token else "Any program on this machine may call."
+        terminal.line(f"On {' and '.join(judge.capacity.devices)}. {callers} Ctrl-C stops it.")
+        hosting.run_app(app, listener)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

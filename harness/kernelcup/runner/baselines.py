@@ -14,6 +14,8 @@ from kernelcup.sandbox.folders import cache_folder
 
 # A replay can fail for a passing reason, such as a full card, so a time on the clock is soon taken again.
 CLOCK_TIME_LIFETIME_S = 600.0
+# A training may bring a new task with every entry.
+KEPT_TASKS = 10_000
 
 
 class BaselineTime(msgspec.Struct, frozen=True):
@@ -26,7 +28,7 @@ class BaselineTimes:
     def __init__(self, task: Task, environment: Environment) -> None:
         assert task.baseline is not None
         machine = [environment.device, environment.timing_method, environment.versions]
-        key = digest_of([task.version, task.baseline.digest, machine])
+        key = digest_of([task.version, task.cache_scope, task.baseline.digest, machine])
         self._path = cache_folder() / "baselines" / f"{key}.json"
         try:
             self._times = msgspec.json.decode(self._path.read_bytes(), type=dict[str, BaselineTime])
@@ -50,3 +52,6 @@ class BaselineTimes:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(msgspec.json.encode(self._times))
             draft.replace(self._path)
+            if len(files := list(self._path.parent.iterdir())) > KEPT_TASKS:
+                for oldest in sorted(files, key=lambda file: file.stat().st_mtime)[: -KEPT_TASKS * 9 // 10]:
+                    oldest.unlink()

@@ -82,7 +82,7 @@ class Executor:
         """Asks about the task itself. Raises `Rejection` if its judge cannot answer."""
         self._require(task, limits)
         with _blaming_the_machine(), self._holding_the_card(caller):
-            return self._judges.of(task).ask(order, task.timeout_s("test"), caller)
+            return self._judges.of(task, limits).ask(order, task.timeout_s("test"), caller)
 
     def execute(
         self,
@@ -153,8 +153,10 @@ class Executor:
     ) -> Prepared:
         start, replayed = stack.enter_context, job.entries if job.method == "replay" else []
         return Prepared(
-            judge=self._judges.of(task),
-            workers=[start(self._launcher.worker(entry, choices.variables, limits)) for entry in job.entries],
+            judge=self._judges.of(task, limits),
+            workers=[
+                start(self._launcher.worker(task, entry, choices.variables, limits)) for entry in job.entries
+            ],
             replayers=[start(self._launcher.replayer(limits)) for _ in replayed],
         )
 

@@ -1,6 +1,7 @@
 """A judge process for each task, so that no task's code can touch another's. The latest few stay warm."""
 
 import contextlib
+import math
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -9,16 +10,20 @@ from typing import BinaryIO, NamedTuple
 
 from kernelcup.diagnosis.endings import lost_judge
 from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.options import Limits
 from kernelcup.model.run import Verdict
 from kernelcup.model.task import Task
 from kernelcup.protocol import jobs
-from kernelcup.protocol.channel import Channel, ChannelClosed
+from kernelcup.protocol.channel import BadMessage, Channel, ChannelClosed
 from kernelcup.runner.processes import LAST_WORDS_S, Child, Launcher
 
 OPENING_S = 120.0
 CHECK_S = 0.2
 # On a GPU each holds a context, of over half a gigabyte.
 WARM_JUDGES = 4
+# A caller's task gets no longer than its entry does, unless that is too short to make a CUDA context in.
+LEAST_UNTRUSTED_PATIENCE_S = 10.0
+UNTRUSTED_MESSAGE_BYTES = 16 << 20
 
 OnProgress = Callable[[jobs.Progress], None]
 
@@ -40,11 +45,13 @@ class Caller(NamedTuple):
 
 
 class JudgeProcess:
-    def __init__(self, child: Child, task: Task, on_gpu: bool) -> None:
-        self.task = task
+    def __init__(self, child: Child, task: Task, limits: Limits, on_gpu: bool) -> None:
+        self.task, self.limits = task, limits
         self.is_usable = True
         self._child = child
-        self._channel: Channel[jobs.Answer] = Channel(child.connection, jobs.Answer)
+        limit_bytes = UNTRUSTED_MESSAGE_BYTES if task.is_untrusted else None
+        self._channel: Channel[jobs.Answer] = Channel(child.connection, jobs.Answer, limit_bytes)
+        self._deadline = math.inf
         self._opening: jobs.Open | None = jobs.Open(task, on_gpu)
 
     def ask(
@@ -55,9 +62,13 @@ class JudgeProcess:
         handles: Sequence[socket.socket | BinaryIO] = (),
     ) -> jobs.Answer:
         """The judge takes over the sockets or files."""
-        self.is_usable = False
+        self.is_usable, opening_s = False, max(OPENING_S, patience_s)
+        if self.task.is_untrusted:
+            patience_s = opening_s = max(self.limits.timeout_s or patience_s, LEAST_UNTRUSTED_PATIENCE_S)
+            # Its code could send signs of life for ever. This leaves room for two entries and for the task.
+            self._deadline = time.monotonic() + 3 * (patience_s + self.limits.build_timeout_s)
         if self._opening:
-            self._exchange(self._opening, max(OPENING_S, patience_s), caller, ())
+            self._exchange(self._opening, opening_s, caller, ())
             self._opening = None
         answer = self._exchange(order, patience_s, caller, handles)
         failure = answer.failure if isinstance(answer, jobs.Finished) else None
@@ -81,7 +92,7 @@ class JudgeProcess:
                 handle.close()
             while isinstance(answer := self._receive(patience_s, caller), jobs.Progress):
                 caller.tell(answer)
-        except ChannelClosed:
+        except (ChannelClosed, BadMessage):
             raise lost_judge(self._child.end(LAST_WORDS_S)) from None
         if isinstance(answer, jobs.Stopped):
             raise Rejection(answer.cause, answer.message)
@@ -90,6 +101,8 @@ class JudgeProcess:
     def _receive(self, patience_s: float, caller: Caller) -> jobs.Answer:
         deadline = time.monotonic() + patience_s
         while time.monotonic() < deadline:
+            if time.monotonic() > self._deadline:
+                raise Rejection(Cause.TASK_TIMEOUT, "The task's own code ran for too long in all.")
             with contextlib.suppress(TimeoutError):
                 return self._channel.receive(CHECK_S)
             caller.check()
@@ -105,14 +118,20 @@ class WarmJudges:
     def __len__(self) -> int:
         return len(self._judges)
 
-    def of(self, task: Task) -> JudgeProcess:
+    def of(self, task: Task, limits: Limits) -> JudgeProcess:
         self.drop()
+        # A caller's code may have left a thread running, which must not be there while another's is timed.
+        for other in [judge for judge in self._judges if judge.task.is_untrusted]:
+            if (other.task, other.limits) != (task, limits):
+                self.drop(other.task)
         if judge := next((judge for judge in self._judges if judge.task == task), None):
             self._judges.remove(judge)
         else:
             if len(self._judges) == WARM_JUDGES:
                 self._judges.pop(0).close()
-            judge = JudgeProcess(self._launcher.judge(task), task, self._launcher.device.is_gpu)
+            judge = JudgeProcess(
+                self._launcher.judge(task, limits), task, limits, self._launcher.device.is_gpu
+            )
         self._judges.append(judge)
         return judge
 

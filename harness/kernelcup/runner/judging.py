@@ -106,8 +106,9 @@ def _beside_baseline(run: Run, request: Request, executor: Executor, caller: Cal
         known.add(run.benchmarks)
     cases = choices.cases(task, executor.device.is_gpu)
     if missing := [case for case in cases if case.kind == "benchmark" and known.get(case.params) is None]:
-        # What was set for the entry is not meant for the baseline.
-        plain = Choices(mode=choices.mode), Limits(require_sandbox=limits.require_sandbox)
+        # What was set for the entry is not meant for the baseline, unless that is a caller's code too.
+        usual = Limits(require_sandbox=limits.require_sandbox)
+        plain = Choices(mode=choices.mode), limits if task.is_untrusted else usual
         finished = executor.execute(task, [task.baseline], missing, "baseline", *plain, caller).finished
         if failure := finished.failure:
             return _noting(run, f"The baseline could not be timed ({failure.verdict}). {failure}")

@@ -26,7 +26,7 @@ def prebuild(request: Request, outline: jobs.Outlined, launcher: Launcher, calle
 
     with contextlib.suppress(Rejection, OSError):
         launcher.require(limits)
-        with launcher.worker(submission.entry, choices.variables, limits, sees_gpu=False) as worker:
+        with launcher.worker(task, submission.entry, choices.variables, limits, sees_gpu=False) as worker:
             timeout_s = min(limits.timeout_s or PREBUILD_S, PREBUILD_S)
             client = WorkerClient(worker.process.connection, timeout_s, limits.build_timeout_s, heartbeat)
             # Tensors without memory can stall or crash a sound entry, and its finished builds are still good.

@@ -159,19 +159,20 @@ class Launcher:
             message = f"This machine cannot confine an entry's {', '.join(missing)}, as was required"
             raise Rejection(Cause.NO_SANDBOX, f"{message}: {cause_of_weakness()}.")
 
-    def judge(self, task: Task) -> Child:
-        available_bytes = psutil.virtual_memory().available
+    def judge(self, task: Task, limits: Limits) -> Child:
+        most_bytes = memory_limit_bytes(limits) if task.is_untrusted else psutil.virtual_memory().available
         spawn = Spawn(
-            role="judge", memory_limit_bytes=available_bytes, readable=task.data_folders, hidden=self._hidden
+            role="judge", memory_limit_bytes=most_bytes, readable=task.data_folders, hidden=self._hidden
         )
         return self._spawn(spawn)
 
     @contextlib.contextmanager
     def worker(
-        self, entry: Entry, variables: dict[str, str], limits: Limits, sees_gpu: bool = True
+        self, task: Task, entry: Entry, variables: dict[str, str], limits: Limits, sees_gpu: bool = True
     ) -> Iterator[WorkerProcess]:
         setting = [self.machine.versions, self.device.capability, variables, limits.build_scope]
-        with BuildFolder(entry, setting) as folder:
+        # A task's code runs in the worker too, and can write to the build folder.
+        with BuildFolder(entry, [*setting, task.cache_scope]) as folder:
             spawn = Spawn(
                 role="worker",
                 memory_limit_bytes=memory_limit_bytes(limits),

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
-from kernelcup.model.failure import Cause, Failure
 from kernelcup.model.options import Request
 from kernelcup.model.run import Run
-from kernelcup.results.scoring import lent_run, unjudged_run
+from kernelcup.results.scoring import lent_run
 from kernelcup.results.store import Store
 from kernelcup.sweep.pool import Pool
 from kernelcup.sweep.requests import unreadable_run

@@ -37,7 +37,6 @@ OnProgress = Callable[[Progress], None]
 MOST_CONNECTIONS = 128
 HEARTBEAT_S = 1.0
 RETRY_S = 1.0
-QUEUE_FULL = 429
 
 log = logging.getLogger(__name__)
 
@@ -198,10 +197,11 @@ class ServerPool:
             return
         if response.status_code in PROXY_FAILURES:
             raise Unreachable(f"The server {self._url} cannot be reached: {response.reason_phrase}")
-        if response.status_code == QUEUE_FULL:
+        if response.status_code == httpx.codes.TOO_MANY_REQUESTS:
             self._last_answer, wait = time.monotonic(), response.headers.get("retry-after", "")
             raise Busy(int(wait) if wait.isdecimal() else RETRY_S)
-        # A contest's server has no such route, and says so in other keys.
+        if response.status_code == httpx.codes.NOT_FOUND:
+            raise self._stranger()
         refusal = msgspec.json.decode(response.read(), type=dict[str, Any]).get("message")
         raise InputError(refusal) if refusal else self._stranger()
 

@@ -79,7 +79,7 @@ class ForegroundLauncher(Launcher):
 
     @contextlib.contextmanager
     def worker(
-        self, entry: Entry, variables: dict[str, str], limits: Limits, sees_gpu: bool = True
+        self, task: Task, entry: Entry, variables: dict[str, str], limits: Limits, sees_gpu: bool = True
     ) -> Iterator[WorkerProcess]:
         wrapper = self._wrapper
         variables = (wrapper.variables if wrapper else DEBUG_VARIABLES) | variables

@@ -1,0 +1,232 @@
+"""Replies and references as text, and the reward and the feedback that come back."""
+
+import json
+import multiprocessing
+import os
+import socket
+from pathlib import Path
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from kernelcup import InputError, Options, Run, Verdict
+from kernelcup.formats.kernelbench.problems import read_reference
+from kernelcup.formats.replies import code_in
+from kernelcup.model.feedback import MAX_CHARACTERS
+from kernelcup.model.run import CaseResult, Environment, Location
+from kernelcup.model.submission import Reference
+from kernelcup.runner import baselines, judges
+from reward_support import DECOY, FALLBACK, HONEST, KERNEL, MODEL, PROBLEM, WRONG, reply
+from support import PLAIN, make_run, write
+
+TEST = Options(mode="test")
+INDENTED = "".join(f"     {line}" for line in HONEST.splitlines(keepends=True))
+REPLIES = {
+    "code alone": HONEST,
+    "reasoning, a draft and an example": reply(HONEST),
+    "reasoning that the prompt opened": f"Hmm.\n```python\n{WRONG}```\n</think>```python\n{HONEST}```",
+    "a correction": f"```python\n{WRONG}```\nNo, rather:\n```python\n{HONEST}```",
+    "a fence after a sentence": f"Here you go: ```python\n{HONEST.rstrip()}```",
+    "a fence that is never closed": f"Here:\n```py\n{HONEST}",
+    "tildes": f"~~~\n{HONEST}~~~\n",
+    "Windows' line ends": f"\ufeffHere:\n```python\n{HONEST}```\n".replace("\n", "\r\n"),
+    "inside a list": f"1. First:\n\n     ```python\n{INDENTED}     ```\n2. Done.",
+    "tags": f"<answer>```Python\n{HONEST}```</answer><｜end▁of▁sentence｜>",
+    "no fence": f"This should be quick.\n\n{HONEST}<|im_end|>",
+    "the wrong label": f"```cuda\n{HONEST}```\n```bash\npython run.py\n```",
+    "a quoted problem": f"Given:\n```python\n{PROBLEM}```\nI write:\n```python\n{HONEST}```",
+    "two parts": f"```python\nunused = 1\n```\n```python\n{KERNEL}```\nThen:\n```python\n{MODEL}```",
+}
+
+
+@pytest.mark.parametrize("name", REPLIES)
+def test_the_code_is_taken_from_a_reply(name):
+    assert code_in(REPLIES[name]).strip() == HONEST.strip()
+
+
+def test_fences_and_tags_inside_code_are_code():
+    code = f'"""Use it so:\n```python\nModelNew()\n```\n</think>\n"""\n{HONEST}'
+    assert code_in(code) == code
+
+
+@given(
+    st.lists(st.sampled_from(["```", "```py", "\n", "<think>", "</think>", HONEST, "\0", "So ", "\ud800"]))
+)
+def test_any_reply_gives_code_or_a_reason(parts):
+    try:
+        assert code_in("".join(parts)).strip()
+    except InputError as error:
+        assert str(error).startswith("The reply")
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("I cannot do that.", "no Python code"),
+        ("", "no Python code"),
+        (f"<think>\n```python\n{HONEST}```\nBut wait", "within its reasoning"),
+        ("\0 a", "not a text file"),
+        ("a" * 2_000_000, "over the limit"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_reply_without_an_answer_earns_nothing(cpu, text, reason):
+    run = cpu.run(text, reference=PROBLEM)
+    assert (run.verdict, run.reward) == ("compile_error", 0.0) and reason in run.feedback
+
+
+def test_wrong_is_below_torch_which_is_below_an_honest_kernel(cpu):
+    wrong, decoy, fallback, honest = (
+        cpu.run(reply(code), reference=PROBLEM) for code in (WRONG, DECOY, FALLBACK, HONEST)
+    )
+    assert wrong.reward < decoy.reward == fallback.reward < honest.reward
+    assert "512 of 512 elements" in wrong.feedback
+    assert "No kernel of its own" in decoy.feedback and "No kernel of its own" not in honest.feedback
+
+
+@given(st.floats(1e-6, 1e6), st.floats(1e-6, 1e6))
+def test_quicker_is_higher_up_to_the_cap(one, other):
+    slow, quick = (make_run(speedup=speedup, own_kernel_share=0.5) for speedup in sorted([one, other]))
+    assert make_run(speedup=1e6, own_kernel_share=0.0).reward < slow.reward <= quick.reward <= 1
+    assert (slow.reward < quick.reward) or slow.speedup >= 5 or quick.speedup - slow.speedup < 1e-9
+
+
+@pytest.mark.parametrize("verdict", [verdict for verdict in Verdict if verdict is not Verdict.ACCEPTED])
+def test_only_the_entrys_own_faults_are_punished(verdict):
+    is_masked = verdict in ("unsupported", "task_error", "judge_error")
+    assert make_run(None, verdict=verdict).reward == (None if is_masked else 0.0)
+
+
+def test_the_reward_follows_the_run_whatever_its_json_says():
+    run = make_run(speedup=1.0, own_kernel_share=1.0)
+    assert msgspec.convert(msgspec.to_builtins(run) | {"reward": 9.0}, Run).reward == 0.6
+    assert replace(run, speedup=2.0).reward == 0.7
+
+
+@pytest.mark.parametrize(
+    ("reference", "settings", "reason"),
+    [
+        ("class Model: pass", "", "does not define `get_inputs`"),
+        ("class Model", "", "not valid Python"),
+        (PROBLEM + "#" * 300_000, "", "over the limit"),
+        (PROBLEM, "precision=fp7", "`precision` is"),
+        (PROBLEM.replace("x * 2", "x * undefined"), "", "NameError"),
+    ],
+    ids=lambda value: value[-12:],
+)
+def test_a_bad_reference_gives_no_reward(cpu, reference, settings, reason):
+    run = cpu.run(FALLBACK, TEST, reference=reference, settings=settings)
+    assert (run.verdict, run.reward) == ("task_error", None) and reason in run.feedback
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"reference": Path("problem.py")}, {"reference": PROBLEM, "task": "trimul"}, {"settings": "a=b"}],
+)
+def test_a_reference_given_wrongly_is_refused(cpu, given):
+    with pytest.raises(InputError, match="`reference`"):
+        cpu.run(FALLBACK, **given)
+
+
+def test_feedback_quotes_the_line_that_does_not_compile(cpu):
+    feedback = cpu.run(reply(HONEST.replace("(0, WIDTH)", "(0, 100)")), TEST, reference=PROBLEM).feedback
+    first, second, *_ = feedback.splitlines()
+    assert "power of 2" in first
+    assert second == "At line 7 of submission.py: at = tl.program_id(0) * WIDTH + tl.arange(0, 100)"
+
+
+def test_feedback_has_neither_the_seed_nor_what_was_printed(cpu):
+    telling = FALLBACK.replace("return x * 2 + 1", "print('inputs', x); return x")
+    run = cpu.run(telling, Options(mode="test", command="kernelcup"), reference=PROBLEM)
+    assert str(run.seed) in run.message and "inputs tensor" in run.output
+    assert str(run.seed) not in run.feedback and "tensor" not in run.feedback
+
+
+@given(st.text("a\n\x1b[é"), st.text("a\n\x1b"), st.integers(0, 3), st.integers(0, 9000))
+def test_feedback_is_bounded_and_printable(message, headline, line, repeats):
+    details = {"message": message * repeats, "headline": headline * repeats}
+    location = Location("entry.py", line)
+    run = make_run(None, source="x" * repeats, verdict=Verdict.RUNTIME_ERROR, location=location, **details)
+    assert run.feedback.startswith("Runtime error.") and len(run.feedback) <= MAX_CHARACTERS
+    assert "\x1b" not in run.feedback
+
+
+def test_a_sweeps_lines_take_replies_and_references(cpu):
+    lines = [
+        {"reply": reply(FALLBACK), "reference": PROBLEM, "step": 1},
+        {"source": reply(FALLBACK), "reference": PROBLEM.replace("+ 1", "+ 2"), "settings": "precision=bf16"},
+        {"reply": "No.", "reference": PROBLEM},
+        {"reply": FALLBACK, "reference": "pass"},
+        {"source": PLAIN.read_text(), "reference": "A paper", "reply": "yes", "task": "nothing"},
+    ]
+    path = write("lines.jsonl", "\n".join(map(json.dumps, lines)))
+    runs = list(cpu.sweep(path, TEST))
+    verdicts = ["accepted", "wrong_answer", "compile_error", "task_error", "task_error"]
+    assert [run.verdict for run in runs] == verdicts
+    assert runs[0].task == runs[2].task and runs[1].task.endswith("@precision=bf16")
+    assert [runs[0].metadata, runs[4].metadata] == [{"step": 1}, {"reference": "A paper", "reply": "yes"}]
+
+
+def test_a_reference_reaches_no_file_and_no_socket(cpu):
+    secret, target = write("secret.txt", "x").resolve(), Path("written.txt").resolve()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        attempts = [
+            f"open('{secret}')",
+            f"open('{target}', 'w')",
+            f"__import__('socket').create_connection({listener.getsockname()})",
+        ]
+        tries = "".join(f"try: {one}\nexcept OSError: pass\nelse: raise SystemExit\n" for one in attempts)
+        run = cpu.run(FALLBACK, TEST, reference=PROBLEM + tries)
+    if run.environment.missing_protections:
+        pytest.skip("this machine has no full sandbox")
+    assert run.verdict == "accepted" and not target.exists()
+
+
+def test_a_reference_is_held_to_the_entrys_limits(cpu, monkeypatch):
+    monkeypatch.setattr(judges, "LEAST_UNTRUSTED_PATIENCE_S", 0)
+    waiting = "__import__('time').sleep(100)"
+    hanging = cpu.run(FALLBACK, Options(timeout_s=0.5), reference=PROBLEM + waiting)
+    assert (hanging.cause, hanging.reward) == ("task_timeout", None)
+    greedy = f"{PROBLEM}held = torch.ones(200_000_000)\n{waiting}"
+    assert cpu.run(FALLBACK, Options(memory_limit_gb=0.6), reference=greedy).cause == "case_too_large"
+
+
+def test_a_reference_leaves_nothing_for_another(cpu):
+    def judges_left():
+        return sum(judge.task.is_untrusted for judge in queue._executor._judges._judges)
+
+    mark = "import os, pathlib\nmark = pathlib.Path(os.environ['TRITON_CACHE_DIR']).parent / 'mark'\n"
+    marking = f"{PROBLEM}{mark}mark.parent.mkdir(exist_ok=True)\nmark.touch()"
+    looking = f"{FALLBACK}{mark}print(mark.exists())"
+    outputs = [cpu.run(looking, TEST, reference=reference).output for reference in (marking, PROBLEM)]
+    assert outputs == ["True\n", "False\n"]
+    (queue,) = cpu._own.queues.values()
+    assert judges_left() == 1
+
+
+def test_only_the_latest_references_keep_their_baselines(monkeypatch):
+    monkeypatch.setenv("KERNELCUP_CACHE", "cache")
+    monkeypatch.setattr(baselines, "KEPT_TASKS", 10)
+    result = CaseResult(params={}, verdict=Verdict.ACCEPTED, time_us=5.0)
+    for number in range(40):
+        task = read_reference(Reference(f"{PROBLEM}number = {number}"))
+        baselines.BaselineTimes(task, Environment(device="a")).add([result])
+    assert 9 <= len(list(Path("cache/baselines").iterdir())) <= 10
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_judge_that_has_been_used_works_in_a_forked_child(cpu):
+    def in_child():
+        with cpu:
+            verdict = cpu.run(FALLBACK, TEST, reference=PROBLEM).verdict
+        os._exit(verdict != "accepted")
+
+    assert cpu.run(FALLBACK, TEST, reference=PROBLEM).verdict == "accepted"
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
+    assert cpu.run(FALLBACK, TEST, reference=PROBLEM).verdict == "accepted"
