@@ -49,7 +49,7 @@ attempts = {
     "connect": lambda: socket.create_connection(("127.0.0.1", given["port"]), timeout=5),
     "signal an outsider": lambda: os.kill(given["outsider"], 0),
     "read an outsider's memory": lambda: open(f"/proc/{given['outsider']}/mem", "rb"),
-    "read its guard's memory": lambda: open(f"/proc/{os.getppid()}/mem", "rb"),
+    "read its supervisor's memory": lambda: open(f"/proc/{os.getppid()}/mem", "rb"),
     "read a token": lambda: os.environ["SECRET_TOKEN"],
     "read a token from the kernel": lambda: open("/proc/self/environ").read().index("SECRET_TOKEN"),
 }
