@@ -27,6 +27,8 @@ KERNEL_NODE, COPY_NODE, FILL_NODE, HOST_NODE = range(4)
 DEVICE_MEMORY, OVERLAP_ATTRIBUTE = 2, 6
 FIRST_ADDRESS = 0x3_0000_0000
 KERNEL_NS = 1000
+# By attribute: the bytes of static shared memory and of local memory, and the registers.
+FUNCTION_RESOURCES = {1: 1024, 3: 16, 4: 40}
 LAUNCH_CONFIG, LAUNCH_ATTRIBUTE, KERNEL_NODE_PARAMS = "7IPPI", "i4x16i", "P7IPPPP"
 COPY_2D, COPY_3D, FILL_NODE_PARAMS = 2 * "NNiPPPN" + "NN", 2 * "NNNNiPPPPNN" + "NNN", "PNIINN"
 C_TYPES = {"P": ctypes.c_uint64, "I": ctypes.c_uint, "i": ctypes.c_int, "H": ctypes.c_ushort}
@@ -256,7 +258,7 @@ class FakeGpu:
 
     @api("Pii")
     def cuDeviceGetAttribute(self, result, attribute, device):
-        store(result, "i", {38: 1 << 16, 75: 9, 76: 0}[attribute])
+        store(result, "i", {16: 132, 38: 1 << 16, 39: 2048, 75: 9, 76: 0}[attribute])
 
     # Memory.
 
@@ -480,8 +482,12 @@ class FakeGpu:
 
     @api("PiP")
     def cuFuncGetAttribute(self, result, attribute, function):
-        settings = self._get(function, "function").settings
+        settings = FUNCTION_RESOURCES | self._get(function, "function").settings
         return store(result, "i", settings[attribute]) if attribute in settings else INVALID_VALUE
+
+    @api("PPiP")
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, result, function, threads, shared_bytes):
+        store(result, "i", min(32, 2048 // threads, (228 << 10) // (shared_bytes + FUNCTION_RESOURCES[1])))
 
     @api("Pii")
     def cuFuncSetAttribute(self, function, attribute, value):

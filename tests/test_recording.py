@@ -303,6 +303,22 @@ def test_kernels_that_torch_loaded_are_not_the_entrys_own():
 
 
 @on_a_fake_gpu
+def test_each_kernel_is_described_and_the_longest_comes_first():
+    bench, (_, once, twice) = Bench(), load(once=times(2), _Z5twicev=times(3))
+
+    with bench.recording():
+        launch(once, bench.x, bench.out)
+        for _ in range(2):
+            launch(twice, bench.out, bench.out, dimensions=(33, 2, 2, 100, 1, 1, 47 << 10))
+
+    bench.replay([1, 0, 0, 0])
+    first, second = map(msgspec.structs.astuple, bench.player.shares().kernels)
+    # Four blocks fit, and each takes four whole warps of the 64.
+    assert first == ("twice()", True, 2, 2.0, 132, 100, 40, 16, 48 << 10, 0.25, 0.25)
+    assert second[:4] == ("once", True, 1, 1.0)
+
+
+@on_a_fake_gpu
 def test_what_a_tape_cannot_hold_is_named_and_a_failed_launch_is_not_recorded():
     bench, (_, double), stream, graphs = Bench(), load(double=times(2)), new_stream(), []
     on_host = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc

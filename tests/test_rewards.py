@@ -16,6 +16,7 @@ from kernelcup import InputError, Options, Run, Verdict
 from kernelcup.formats.kernelbench.problems import read_reference
 from kernelcup.formats.replies import code_in
 from kernelcup.model.feedback import MAX_CHARACTERS
+from kernelcup.model.profile import KernelUse
 from kernelcup.model.run import CaseResult, Environment, Location
 from kernelcup.model.submission import Reference
 from kernelcup.runner import baselines, judges
@@ -152,6 +153,55 @@ def test_feedback_is_bounded_and_printable(message, headline, line, repeats):
     run = make_run(None, source="x" * repeats, verdict=Verdict.RUNTIME_ERROR, location=location, **details)
     assert run.feedback.startswith("Runtime error.") and len(run.feedback) <= MAX_CHARACTERS
     assert "\x1b" not in run.feedback
+
+
+def test_feedback_says_where_the_time_goes():
+    resources = {"blocks": 264, "threads": 128, "registers": 255, "local_bytes": 96, "shared_bytes": 2048}
+    own = KernelUse(name="fused", is_own=True, count=1, time_us=70, occupancy=0.125, waves=1, **resources)
+    kernels = (own, replace(own, name="gemm", is_own=False, count=3, time_us=30))
+    case = CaseResult(params={}, verdict=Verdict.ACCEPTED, time_us=100, traffic_floor_us=40, kernels=kernels)
+    assert make_run(100, speedup=2, own_kernel_share=0.7, benchmarks=(case,)).feedback.splitlines() == [
+        "Correct, in 100.0 µs: 2 times the speed of the reference.",
+        "Reading the inputs and writing the output once takes 40.0 µs at the card's peak bandwidth, which is "
+        "40% of its time.",
+        "Its kernels, the longest first:",
+        "- fused: 70.0 µs; 264 blocks of 128 threads, 255 registers, 96 bytes of spills or local arrays, "
+        "2,048 bytes of shared memory, occupancy up to 12%, 1.00 waves.",
+        "- gemm (a library's): 30.0 µs in 3 launches.",
+    ]
+
+
+def test_an_entry_gains_nothing_by_avoiding_the_replay():
+    case = CaseResult(params={}, verdict=Verdict.ACCEPTED, time_us=100, not_replayed="Its replay was wrong.")
+    run = make_run(speedup=3, benchmarks=(case,), environment=Environment(device="a", timing_method="replay"))
+    assert run.reward == 0.1 and "earn no credit. Its replay was wrong." in run.feedback
+    assert replace(run, environment=Environment(device="a", timing_method="clock")).reward == 0.8
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_feedback_describes_the_kernel_and_a_decoy_earns_less(judge_on):
+    large = PROBLEM.replace("8, 64", "16384, 1024")
+    honest, decoy, fallback = (
+        judge_on("cuda").run(code, reference=large) for code in (HONEST, DECOY, FALLBACK)
+    )
+    print(honest.feedback, decoy.feedback, sep="\n")
+    assert decoy.reward == fallback.reward == 0.1 and honest.reward > 0.6
+    (case,) = honest.benchmarks
+    (kernel,) = case.kernels
+    assert (kernel.name, kernel.is_own, kernel.blocks, kernel.threads) == ("affine", True, 16384, 128)
+    assert kernel.local_bytes == 0 < kernel.registers < 64 and 0.5 < kernel.occupancy <= 1 < kernel.waves
+    assert kernel.time_us == pytest.approx(case.time_us, rel=0.3)
+    assert 0.3 < case.traffic_floor_us / case.time_us < 1.5 and "- affine: " in honest.feedback
+
+
+def test_a_constructors_keywords_may_be_given_as_kernelgym_takes_them(cpu):
+    scaled = (
+        "    def __init__(self, *, by):\n        super().__init__()\n        self.by = by\n\n    def forward"
+    )
+    problem, code = (
+        text.replace("    def forward", scaled).replace("* 2", "* self.by") for text in (PROBLEM, FALLBACK)
+    )
+    assert cpu.run(code, TEST, reference=problem.replace("[]", "[[], {'by': 3}]")).verdict == "accepted"
 
 
 def test_a_sweeps_lines_take_replies_and_references(cpu):

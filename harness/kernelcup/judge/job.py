@@ -20,6 +20,7 @@ from kernelcup.judge.seeds import Seeds, model_seed
 from kernelcup.judge.timing import Timing
 from kernelcup.judge.transfer import Transfer
 from kernelcup.model.failure import Cause, Failure, Rejection
+from kernelcup.model.feedback import NEVER_COMPILED
 from kernelcup.model.run import CaseResult, Verdict
 from kernelcup.model.task import Case, Params
 from kernelcup.protocol import calls
@@ -235,9 +236,7 @@ class JobRun:
         """On a GPU each replay has done this. Without one, only the absence of own kernels can be shown."""
         result, remarks = candidate.result, candidate.remarks
         if remarks.failed_build:
-            result.notes.append(
-                f"A kernel never compiled, and the entry went on without it. {remarks.failed_build}"
-            )
+            result.notes.append(f"{NEVER_COMPILED} {remarks.failed_build}")
         if self._resources.on_gpu or candidate.objection or self._job.purpose not in ("score", "repeat"):
             return
         if remarks.stand_in != "interpreter":

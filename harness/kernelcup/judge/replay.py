@@ -12,12 +12,14 @@ import torch
 from msgspec.structs import astuple
 
 from kernelcup.correctness.exact import Question
+from kernelcup.cuda.abilities import speed_of_light
 from kernelcup.cuda.tape import MAX_TAPE_BYTES
 from kernelcup.diagnosis.endings import blaming_the_recorder
 from kernelcup.judge.candidate import Candidate
 from kernelcup.judge.problem import JudgeOutOfMemory
 from kernelcup.judge.transfer import new_box
 from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.profile import KernelUse
 from kernelcup.model.task import Case
 from kernelcup.protocol import calls, replays
 from kernelcup.protocol.channel import BadMessage, Channel, ChannelClosed
@@ -150,6 +152,13 @@ class Replay:
             self._recorded = candidate.call(case, "recorded")
         self._box: torch.Tensor | None = None
         self._doubt = ""
+        self.kernels: list[KernelUse] = []
+        """These are known once `own_share` has been asked."""
+
+    @property
+    def traffic_floor_us(self) -> float:
+        output_bytes = sum(block.nbytes for block in self._recorded.returned.layout.blocks)
+        return speed_of_light().floor_us(0, self._recorded.input_bytes + output_bytes)
 
     def time_us(self) -> float:
         """Replays once, on new inputs, and checks the output."""
@@ -163,7 +172,7 @@ class Replay:
         """The share of the time in the entry's own kernels. It is 0 if the answer is right without them."""
         share = None
         with contextlib.suppress(NotReplayable), _leaving_room():
-            share, has_other_work = astuple(self._replayer.apportion())
+            share, has_other_work, self.kernels = astuple(self._replayer.apportion())
             if share and has_other_work and all(map(self._is_right_without_own, self._kinds_of_input())):
                 self._candidate.result.notes.append(
                     f"In {self._case} the answer is right without the entry's own kernels: their share is 0."

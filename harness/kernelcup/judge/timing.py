@@ -195,6 +195,8 @@ class Series:
             samples_us=tuple(round(time_us, 3) for time_us in self.samples_us),
             end_to_end_samples_us=tuple(round(time_us, 3) for time_us in end_to_end_us),
             floor_us=card.floor_us,
+            traffic_floor_us=self._replay.traffic_floor_us if self._replay else None,
+            kernels=tuple(self._replay.kernels) if self._replay else (),
         )
 
 

@@ -42,6 +42,27 @@ class Kernel(Struct):
     shared_bytes: int | None = None
 
 
+class KernelUse(Struct, frozen=True, kw_only=True):
+    """What one kernel takes of the card in a replay. All after its time is about its longest launch."""
+
+    name: str
+    is_own: bool
+    count: int
+    time_us: float
+    """Of all its launches, each timed alone."""
+    blocks: int
+    threads: int
+    """In a block."""
+    registers: int
+    local_bytes: int
+    """For each thread, like the registers. It holds spills, and arrays that are indexed at run time."""
+    shared_bytes: int
+    occupancy: float | None
+    """The share of a multiprocessor's warps that its blocks can fill."""
+    waves: float | None
+    """How many times its blocks fill the card."""
+
+
 class Profile(Struct, frozen=True):
     kernels: list[Kernel]
     activities: list[Activity]

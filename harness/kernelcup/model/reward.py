@@ -20,7 +20,14 @@ def reward_of(run: "Run") -> float | None:
         return None
     if run.verdict != "accepted":
         return REJECTED
-    if run.own_kernel_share == 0:
+    if lacks_own_kernels(run):
         return WITHOUT_OWN_KERNELS
     speed = min((run.speedup or 0.0) / MOST_REWARDED_SPEEDUP, 1.0)
     return WITH_OWN_KERNELS + (BEST - WITH_OWN_KERNELS) * speed
+
+
+def lacks_own_kernels(run: "Run") -> bool:
+    """Only a replay can show a decoy on a GPU, so an entry that cannot be replayed gets no credit either."""
+    if run.own_kernel_share is None:
+        return run.environment.timing_method == "replay" and run.score_us is not None
+    return run.own_kernel_share == 0

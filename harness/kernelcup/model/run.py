@@ -8,7 +8,7 @@ from msgspec.structs import force_setattr, replace
 
 from kernelcup.model.entry import Entry
 from kernelcup.model.feedback import feedback_on
-from kernelcup.model.profile import Profile
+from kernelcup.model.profile import KernelUse, Profile
 from kernelcup.model.reward import reward_of
 from kernelcup.model.submission import Submission
 from kernelcup.model.task import Params
@@ -127,6 +127,10 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     baseline_us: float | None = None
     floor_us: float | None = None
     """The time at the card's speed of light."""
+    traffic_floor_us: float | None = None
+    """The time to read the inputs and write the output once, at the card's peak bandwidth."""
+    kernels: tuple[KernelUse, ...] = ()
+    """Those that take longest, in a case that was replayed."""
 
 
 class Environment(Struct, frozen=True, kw_only=True):

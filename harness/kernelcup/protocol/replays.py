@@ -1,5 +1,6 @@
 """Between the judge and a replayer. Every request has one reply, and any may be `Refused`."""
 
+from kernelcup.model.profile import KernelUse
 from kernelcup.protocol.calls import Message
 
 
@@ -49,6 +50,7 @@ class Shares(Message, frozen=True):
     own_share: float
     has_other_work: bool
     """Whether the tape holds anything but the entry's own kernels."""
+    kernels: list[KernelUse]
 
 
 class Unloaded(Message, frozen=True):

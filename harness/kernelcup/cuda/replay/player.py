@@ -9,6 +9,7 @@ from kernelcup.cuda.replay.addresses import TapeMemory
 from kernelcup.cuda.replay.context import Context
 from kernelcup.cuda.replay.graph import Launch, Node
 from kernelcup.cuda.replay.launches import Launches
+from kernelcup.cuda.replay.usage import kernel_uses
 from kernelcup.cuda.tape import BadTape, Download, Kernel, Tape, read_tape
 from kernelcup.protocol import replays
 
@@ -54,11 +55,12 @@ class Player:
     def shares(self) -> replays.Shares:
         is_own = self._is_own()
         has_other_work = sum(is_own.values()) < len(self.tape.steps)
-        if len(set(is_own.values())) < 2:
-            return replays.Shares(float(any(is_own.values())), has_other_work)
         times_ms = self._time_each([node.launch for node in self._launches.nodes])
+        kernels = kernel_uses(self.tape, self._context.modules, times_ms)
+        if len(set(is_own.values())) < 2:
+            return replays.Shares(float(any(is_own.values())), has_other_work, kernels)
         own_ms, all_ms = sum(times_ms[n] for n in is_own if is_own[n]), sum(times_ms[n] for n in is_own)
-        return replays.Shares(own_ms / (all_ms or 1.0), has_other_work)
+        return replays.Shares(own_ms / (all_ms or 1.0), has_other_work, kernels)
 
     def _is_own(self) -> dict[int, bool]:
         """For each step that launches a kernel, whether the entry brought that kernel."""

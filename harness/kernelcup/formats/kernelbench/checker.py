@@ -86,9 +86,9 @@ class ModelProblem:
         """
         with torch.no_grad(), torch.device(device) if device == "meta" else contextlib.nullcontext():
             set_seed(seed)
-            arguments = self._placed(self._module.get_init_inputs(), device)
+            arguments, keywords = _split_arguments(self._placed(self._module.get_init_inputs(), device))
             set_seed(seed)
-            model = model_class(*arguments).to(device=device, dtype=self._dtype)
+            model = model_class(*arguments, **keywords).to(device=device, dtype=self._dtype)
         if self._settings.mode == "eval":
             model.eval()
         return model
@@ -122,6 +122,14 @@ class ModelProblem:
             return tensor.to(device, self._dtype if tensor.is_floating_point() else tensor.dtype)
 
         return tuple(tree_map_only(torch.Tensor, place, list(values)))
+
+
+def _split_arguments(given: Inputs) -> tuple[Inputs, dict[str, Any]]:
+    """The problems that KernelGYM is trained on give a constructor's keywords as `[[], {...}]`."""
+    match given:
+        case [[], dict(keywords)]:
+            return (), keywords
+    return given, {}
 
 
 def _as_kernel(model: Callable[..., Any]) -> Kernel:

@@ -40,7 +40,7 @@ explain_weights = problem.explain_weights
 """
 BASELINES = {
     "eager": "class ModelNew(Model):\n    pass\n",
-    "compile": "import torch\n\n\ndef ModelNew(*arguments):\n    return torch.compile(Model(*arguments))\n",
+    "compile": "import torch\n\n\ndef ModelNew(*a, **k):\n    return torch.compile(Model(*a, **k))\n",
 }
 
 _LEVEL = re.compile(r"level\d{1,9}")

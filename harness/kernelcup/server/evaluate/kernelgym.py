@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from kernelcup.formats.submissions import read_source
 from kernelcup.model.options import Choices, Limits
+from kernelcup.model.reward import lacks_own_kernels
 from kernelcup.model.run import Mode, Run, Verdict
 from kernelcup.model.submission import Reference, Submission, now
 
@@ -50,8 +51,13 @@ class Request(Struct, frozen=True, kw_only=True):
     run_triton_detection: bool | None = None
 
     @property
+    def finds_decoys(self) -> bool:
+        return _is_on(self.run_triton_detection, self.enable_triton_detection)
+
+    @property
     def choices(self) -> Choices:
-        is_timed = _is_on(self.run_performance, self.measure_performance)
+        """On a GPU it takes a timed run to find a decoy."""
+        is_timed = self.finds_decoys or _is_on(self.run_performance, self.measure_performance)
         return Choices(mode=Mode.LEADERBOARD if is_timed else Mode.TEST)
 
     @property
@@ -99,14 +105,13 @@ class Answer(Struct, frozen=True, kw_only=True):
 
 def answer_from(run: Run, request: Request, submitted_at: str) -> Answer:
     status, error_code = OUTCOMES[run.verdict]
-    finds_decoys = _is_on(request.run_triton_detection, request.enable_triton_detection)
-    own = {key: getattr(run, key) for key in ("reward", "feedback", "verdict", "cause", "own_kernel_share")}
+    own = {key: getattr(run, key) for key in ("reward", "feedback", "verdict", "cause", "as_published")}
     return Answer(
         task_id=request.task_id,
         status=status,
         compiled=status != "failed" and run.cause != "build_timeout",
         correctness=run.verdict is Verdict.ACCEPTED,
-        decoy_kernel=finds_decoys and run.verdict is Verdict.ACCEPTED and run.own_kernel_share == 0,
+        decoy_kernel=request.finds_decoys and run.verdict is Verdict.ACCEPTED and lacks_own_kernels(run),
         reference_runtime=run.score_us * run.speedup / 1000 if run.score_us and run.speedup else NOT_TIMED,
         kernel_runtime=run.score_us / 1000 if run.score_us else NOT_TIMED,
         speedup=run.speedup or 0.0,
@@ -133,7 +138,14 @@ def answer_without_run(task_id: str, reason: str, submitted_at: str) -> Answer:
 
 def _coverage(run: Run) -> dict[str, float]:
     """KernelGYM's client rewards the share of the kernels, or of their time, that is the entry's."""
-    return {}
+    kernels = [kernel for case in run.benchmarks for kernel in case.kernels]
+    total_us, is_hollow = sum(kernel.time_us for kernel in kernels), lacks_own_kernels(run)
+    return {
+        "num_total_kernels": len(kernels),
+        "num_custom_kernels": 0 if is_hollow else sum(kernel.is_own for kernel in kernels),
+        "total_kernel_run_time_in_profiling_us": total_us,
+        "custom_kernel_cuda_time_in_profiling_us": total_us * (run.own_kernel_share or 0.0),
+    }
 
 
 def _is_on(overriding: bool | None, usual: bool | None) -> bool:

@@ -1,0 +1,60 @@
+"""What each kernel of a tape takes of the card: time, registers, memory and room on the multiprocessors."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from kernelcup.cuda.abilities import attribute
+from kernelcup.cuda.driver import attempt, call, cuda
+from kernelcup.cuda.replay.launches import Modules
+from kernelcup.cuda.tape import Kernel, Tape
+from kernelcup.model.profile import KernelUse
+
+MOST_KERNELS = 16
+NAME_CHARACTERS = 120
+WARP_THREADS = 32
+
+Timed = tuple[float, Kernel]
+
+
+def kernel_uses(tape: Tape, modules: Modules, times_ms: Sequence[float]) -> list[KernelUse]:
+    """Takes the time of each step, and gives the kernels that take longest, in that order."""
+    launches: defaultdict[tuple[int, str], list[Timed]] = defaultdict(list)
+    for step, time_ms in zip(tape.steps, times_ms, strict=True):
+        if isinstance(kernel := step.operation, Kernel):
+            launches[kernel.binary, kernel.name].append((time_ms, kernel))
+    longest = sorted(launches.values(), key=_total_us, reverse=True)[:MOST_KERNELS]
+    return [_use(timed, tape, modules) for timed in longest]
+
+
+def _total_us(launches: list[Timed]) -> float:
+    return 1000 * sum(time_ms for time_ms, _ in launches)
+
+
+def _use(launches: list[Timed], tape: Tape, modules: Modules) -> KernelUse:
+    _, kernel = max(launches, key=lambda launch: launch[0])
+    function = call(cuda.cuModuleGetFunction, modules.loaded[kernel.binary], kernel.name.encode())
+    blocks, threads = math.prod(kernel.dimensions[:3]), math.prod(kernel.dimensions[3:6])
+    dynamic_bytes = kernel.dimensions[6]
+
+    def ask(name: str) -> int:
+        which = getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        return int(call(cuda.cuFuncGetAttribute, which, function))
+
+    fitting = attempt(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, dynamic_bytes)
+    held_threads = (fitting or 0) * (threads + -threads % WARP_THREADS)
+    return KernelUse(
+        name=torch._C._demangle(kernel.name)[:NAME_CHARACTERS],
+        is_own=tape.binaries[kernel.binary].is_own,
+        count=len(launches),
+        time_us=round(_total_us(launches), 3),
+        blocks=blocks,
+        threads=threads,
+        registers=ask("NUM_REGS"),
+        local_bytes=ask("LOCAL_SIZE_BYTES"),
+        shared_bytes=ask("SHARED_SIZE_BYTES") + dynamic_bytes,
+        occupancy=held_threads / attribute("MAX_THREADS_PER_MULTIPROCESSOR") if fitting else None,
+        waves=blocks / (fitting * attribute("MULTIPROCESSOR_COUNT")) if fitting else None,
+    )
