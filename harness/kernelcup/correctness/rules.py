@@ -27,6 +27,7 @@ from kernelcup.correctness.probes import PROBES, measurements_in
 from kernelcup.correctness.survey import Survey
 from kernelcup.correctness.ties import tied_parts
 from kernelcup.model.failure import Cause
+from kernelcup.tensors.inputs import set_seed
 
 __all__ = ["ToleranceCheck", "accepts", "judge_as_published", "judge_output", "same_function"]
 
@@ -39,7 +40,7 @@ MOST_ROUNDING_OF_SIGNAL = 1 / 10
 FAR = 10
 # A reference that uses more of the tolerance than this against itself can fail a right entry by chance.
 MOST_OWN_NOISE = 0.25
-SHOWN_VALUES = 6
+SHOWN_INPUTS, SHOWN_VALUES = 2, 6
 
 
 def judge_as_published(question: Question, output: object) -> Match:
@@ -128,11 +129,13 @@ def _require_one_answer(question: Question, tolerance: ToleranceCheck, miss: Mat
     """Before an entry is called wrong, the reference must agree with itself."""
     reference = question.subject.spare_reference()
 
-    def sampled_answer() -> Any:
-        answer = question.arranged(reference(question.subject.generate(question.draw)))
+    def sampled_answer(seed: int) -> Any:
+        data = question.subject.generate(question.draw)
+        set_seed(seed)
+        answer = question.arranged(reference(data))
         return question.answer_with({name: sample(part).clone() for name, part in parts_of(answer).items()})
 
-    own = tolerance.compare(question.data, sampled_answer(), sampled_answer())
+    own = tolerance.compare(question.data, sampled_answer(1), sampled_answer(2))
     noise, missed_by = own.accuracy.tolerance_used or 0.0, miss.accuracy.tolerance_used or math.inf
     if not own.passed or (noise > MOST_OWN_NOISE and missed_by < FAR * noise):
         raise BrokenReference(
@@ -209,7 +212,8 @@ def _refusal(
     detail = match_tensors(part, parts_of(question.expected)[name], Tolerance(0.0, allowed), name=name)
     place = detail.mismatch.worst[0].index if detail.mismatch and detail.mismatch.worst else None
     lines = [*lines, detail.message]
-    for tensor in measurements_in(question.subject.generate(question.draw))[:2]:
+    inputs = measurements_in(question.subject.generate(question.draw))
+    for tensor in [tensor for tensor in inputs if tensor.min() < tensor.max()][:SHOWN_INPUTS]:
         low, high = (value.item() for value in tensor.aminmax())
         first = ", ".join(
             f"{value:.4g}" for value in tensor[(0,) * (tensor.dim() - 1)][:SHOWN_VALUES].tolist()
