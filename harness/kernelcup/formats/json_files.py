@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -29,20 +30,34 @@ class JsonRecord(NamedTuple):
     error: InputError | None = None
 
 
-def read_json(path: Path, schema: type[Schema]) -> Schema:
-    return convert(parse_json(read_text(path, MAX_JSON_BYTES), str(path)), schema, str(path))
+def read_json(path: Path, schema: type[Schema], is_input: bool = True) -> Schema:
+    return convert(parse_json(read_text(path, MAX_JSON_BYTES, is_input), str(path)), schema, str(path))
 
 
 def parse_json(text: str, origin: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        hint = FENCE_HINT if "```" in text[error.pos : error.pos + 5] else ""
+        hint = _hint(text, error.pos)
         raise InputError(
             f"{origin}:{first_line + error.lineno - 1}: not valid JSON: {error.msg}.{hint}"
         ) from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"{origin}:{first_line}: not valid JSON: {error}.") from None
+
+
+def _hint(text: str, position: int) -> str:
+    """Names the slips of hand-edited JSON, of which the parser says only what it expected."""
+    before, rest = text[:position].rstrip(), text[position:]
+    if not text.strip():
+        return " The file is empty."
+    if "```" in rest[:5]:
+        return FENCE_HINT
+    if rest.startswith(("#", "//", "/*")):
+        return " JSON has no comments."
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return " JSON allows no comma after the last item."
+    return "" if rest[:1].isascii() else f" It found a {unicodedata.name(rest[0], 'stray sign').lower()}."
 
 
 def refuse_surrogates(value: object, origin: str) -> None:
