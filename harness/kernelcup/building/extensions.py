@@ -22,9 +22,6 @@ Build = Callable[..., None]
 OnBuilt = Callable[[Exception | None], None]
 """Hears of the end of each build, with its error if it failed."""
 
-OnBuilt = Callable[[Exception | None], None]
-"""Hears of the end of each build, with its error if it failed."""
-
 
 def import_extension_builder() -> None:
     """The fork server cannot import this ahead of time, since importing it starts the CUDA driver."""
