@@ -194,6 +194,21 @@ def test_on_a_gpu_feedback_describes_the_kernel_and_a_decoy_earns_less(judge_on)
     assert 0.3 < case.traffic_floor_us / case.time_us < 1.5 and "- affine: " in honest.feedback
 
 
+@pytest.mark.gpu
+def test_a_profile_has_hardware_counters_where_the_driver_allows_them(judge_on):
+    large = PROBLEM.replace("8, 64", "16384, 1024")
+    run = judge_on("cuda").run(HONEST, Options(mode="profile"), reference=large)
+    print(run.feedback, *run.notes, sep="\n")
+    assert run.verdict == "accepted" and run.profile
+    if any("only to administrators" in note for note in run.notes):
+        pytest.skip("this driver allows no counters")
+    counters = run.benchmarks[0].kernels[0].counters
+    assert (
+        counters.memory_bandwidth > 0.3 and counters.achieved_occupancy > 0.3 and counters.tensor_cores < 0.01
+    )
+    assert "of peak bandwidth" in run.feedback
+
+
 def test_a_constructors_keywords_may_be_given_as_kernelgym_takes_them(cpu):
     scaled = (
         "    def __init__(self, *, by):\n        super().__init__()\n        self.by = by\n\n    def forward"

@@ -101,6 +101,10 @@ class ReplayerClient:
         self._say(replays.Apportion())
         return self._expect(replays.Shares)
 
+    def count(self) -> replays.Counted:
+        self._say(replays.Count())
+        return self._expect(replays.Counted)
+
     def unload(self) -> None:
         if self._is_loaded:
             self._is_loaded = False
@@ -179,6 +183,16 @@ class Replay:
                 )
                 return 0.0
         return share
+
+    def read_counters(self) -> None:
+        """Adds them to `kernels`, or notes why not. This must come after all timing."""
+        try:
+            counted = self._replayer.count()
+        except NotReplayable as error:
+            counted = replays.Counted([], str(error).rstrip("."))
+        self.kernels = counted.kernels or self.kernels
+        if counted.obstacle:
+            self._candidate.result.notes.append(f"No hardware counters were read: {counted.obstacle}.")
 
     def close(self) -> None:
         self._box = None

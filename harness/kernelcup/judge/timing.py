@@ -92,8 +92,7 @@ class Timing:
         stops = sample_until_stopped(field, plan, started_s)
         for candidate, series, stopped in zip(self._candidates, field, stops, strict=True):
             candidate.take_turn()
-            apportion = self._job.purpose != "baseline"
-            result = series.result(case.params, candidate.accuracy, card, stopped, apportion)
+            result = series.result(case.params, candidate.accuracy, card, stopped, self._job.purpose)
             candidate.record(case, replace(result, timed_on=candidate.probe))
             if self._job.purpose == "profile":
                 traces = (candidate.call(case, "traced").returned.trace for _ in range(TRACES))
@@ -162,9 +161,16 @@ class Series:
             self._replay, self._not_replayed, self.samples_us = None, str(reason), []
 
     def result(
-        self, params: Params, accuracy: Accuracy, card: Card, stopped: Stopped | None, apportion: bool = False
+        self,
+        params: Params,
+        accuracy: Accuracy,
+        card: Card,
+        stopped: Stopped | None,
+        purpose: Purpose = "score",
     ) -> CaseResult:
-        own_share = self._replay.own_share() if self._replay and apportion else None
+        own_share = self._replay.own_share() if self._replay and purpose != "baseline" else None
+        if self._replay and own_share is not None and purpose == "profile":
+            self._replay.read_counters()
         if self._replay:
             self._replay.close()
         # An older card's timer is so coarse that a short kernel can read zero.

@@ -100,6 +100,12 @@ def _on_kernel(kernel: KernelUse) -> str:
     ]
     if kernel.occupancy and kernel.waves:
         facts += [f"occupancy up to {kernel.occupancy:.0%}", f"{kernel.waves:,.2f} waves"]
+    if counted := kernel.counters:
+        facts.append(
+            f"counted at {counted.memory_bandwidth:.0%} of peak bandwidth, {counted.instruction_issue:.0%} "
+            f"of instruction issue, {counted.tensor_cores:.0%} of the tensor cores and "
+            f"{counted.achieved_occupancy:.0%} occupancy"
+        )
     return f"- {name}: {kernel.time_us:,.1f} µs{launches}; {', '.join(facts)}."
 
 

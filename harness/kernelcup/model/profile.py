@@ -42,6 +42,15 @@ class Kernel(Struct):
     shared_bytes: int | None = None
 
 
+class Counters(Struct, frozen=True):
+    """What the hardware counted while a kernel ran, each as a share of the card's peak."""
+
+    memory_bandwidth: float
+    instruction_issue: float
+    tensor_cores: float
+    achieved_occupancy: float
+
+
 class KernelUse(Struct, frozen=True, kw_only=True):
     """What one kernel takes of the card in a replay. All after its time is about its longest launch."""
 
@@ -61,6 +70,8 @@ class KernelUse(Struct, frozen=True, kw_only=True):
     """The share of a multiprocessor's warps that its blocks can fill."""
     waves: float | None
     """How many times its blocks fill the card."""
+    counters: Counters | None = None
+    """Only in profile mode."""
 
 
 class Profile(Struct, frozen=True):

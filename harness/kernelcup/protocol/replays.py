@@ -28,6 +28,10 @@ class Apportion(Message, frozen=True):
     """Asks how the tape's time divides between the entry's kernels and the libraries'."""
 
 
+class Count(Message, frozen=True):
+    """Asks for the tape's kernels with their hardware counters. It may slow whatever is played later."""
+
+
 class Unload(Message, frozen=True):
     pass
 
@@ -53,6 +57,11 @@ class Shares(Message, frozen=True):
     kernels: list[KernelUse]
 
 
+class Counted(Message, frozen=True):
+    kernels: list[KernelUse]
+    obstacle: str | None = None
+
+
 class Unloaded(Message, frozen=True):
     pass
 
@@ -63,5 +72,5 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Request = Load | Play | Apportion | Unload
-Reply = Loaded | Reading | Shares | Unloaded | Refused
+Request = Load | Play | Apportion | Count | Unload
+Reply = Loaded | Reading | Shares | Counted | Unloaded | Refused

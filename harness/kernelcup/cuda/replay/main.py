@@ -91,6 +91,9 @@ class Replayer:
             case replays.Apportion():
                 assert self._player is not None
                 return self._player.shares()
+            case replays.Count():
+                assert self._player is not None
+                return self._player.counted()
             case replays.Unload():
                 assert self._player is not None
                 player, self._player = self._player, None

@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 from kernelcup.cuda.driver import call, cuda
+from kernelcup.cuda.record.callbacks import Unavailable
 from kernelcup.cuda.replay.addresses import TapeMemory
 from kernelcup.cuda.replay.context import Context
+from kernelcup.cuda.replay.counters import count
 from kernelcup.cuda.replay.graph import Launch, Node
 from kernelcup.cuda.replay.launches import Launches
 from kernelcup.cuda.replay.usage import kernel_uses
@@ -17,6 +19,7 @@ from kernelcup.protocol import replays
 # score is not one placement's luck.
 REPLAYS_PER_PLACE = 4
 MOST_MOVED_BYTES = 64 << 20
+MOST_COUNTED_LAUNCHES = 500
 
 
 class Player:
@@ -56,11 +59,27 @@ class Player:
         is_own = self._is_own()
         has_other_work = sum(is_own.values()) < len(self.tape.steps)
         times_ms = self._time_each([node.launch for node in self._launches.nodes])
-        kernels = kernel_uses(self.tape, self._context.modules, times_ms)
+        kernels = kernel_uses(self.tape, self._context.modules, times_ms, {})
         if len(set(is_own.values())) < 2:
             return replays.Shares(float(any(is_own.values())), has_other_work, kernels)
         own_ms, all_ms = sum(times_ms[n] for n in is_own if is_own[n]), sum(times_ms[n] for n in is_own)
         return replays.Shares(own_ms / (all_ms or 1.0), has_other_work, kernels)
+
+    def counted(self) -> replays.Counted:
+        launches, kernel_steps = [node.launch for node in self._launches.nodes], list(self._is_own())
+        if not 0 < len(kernel_steps) <= MOST_COUNTED_LAUNCHES:
+            return replays.Counted([], f"they are read for 1 to {MOST_COUNTED_LAUNCHES} launches in a call")
+        times_ms = self._time_each(launches)
+
+        def launch_all() -> None:
+            for launch in launches:
+                launch(0)
+
+        try:
+            counters = dict(zip(kernel_steps, count(launch_all, len(kernel_steps)), strict=True))
+        except Unavailable as reason:
+            return replays.Counted([], str(reason))
+        return replays.Counted(kernel_uses(self.tape, self._context.modules, times_ms, counters))
 
     def _is_own(self) -> dict[int, bool]:
         """For each step that launches a kernel, whether the entry brought that kernel."""

@@ -10,31 +10,33 @@ from kernelcup.cuda.abilities import attribute
 from kernelcup.cuda.driver import attempt, call, cuda
 from kernelcup.cuda.replay.launches import Modules
 from kernelcup.cuda.tape import Kernel, Tape
-from kernelcup.model.profile import KernelUse
+from kernelcup.model.profile import Counters, KernelUse
 
 MOST_KERNELS = 16
 NAME_CHARACTERS = 120
 WARP_THREADS = 32
 
-Timed = tuple[float, Kernel]
+Timed = tuple[float, Kernel, Counters | None]
 
 
-def kernel_uses(tape: Tape, modules: Modules, times_ms: Sequence[float]) -> list[KernelUse]:
-    """Takes the time of each step, and gives the kernels that take longest, in that order."""
+def kernel_uses(
+    tape: Tape, modules: Modules, times_ms: Sequence[float], counters: dict[int, Counters]
+) -> list[KernelUse]:
+    """Takes times and counters by step, and gives the kernels that take longest, in that order."""
     launches: defaultdict[tuple[int, str], list[Timed]] = defaultdict(list)
-    for step, time_ms in zip(tape.steps, times_ms, strict=True):
+    for number, step in enumerate(tape.steps):
         if isinstance(kernel := step.operation, Kernel):
-            launches[kernel.binary, kernel.name].append((time_ms, kernel))
+            launches[kernel.binary, kernel.name].append((times_ms[number], kernel, counters.get(number)))
     longest = sorted(launches.values(), key=_total_us, reverse=True)[:MOST_KERNELS]
     return [_use(timed, tape, modules) for timed in longest]
 
 
 def _total_us(launches: list[Timed]) -> float:
-    return 1000 * sum(time_ms for time_ms, _ in launches)
+    return 1000 * sum(time_ms for time_ms, _, _ in launches)
 
 
 def _use(launches: list[Timed], tape: Tape, modules: Modules) -> KernelUse:
-    _, kernel = max(launches, key=lambda launch: launch[0])
+    _, kernel, counters = max(launches, key=lambda launch: launch[0])
     function = call(cuda.cuModuleGetFunction, modules.loaded[kernel.binary], kernel.name.encode())
     blocks, threads = math.prod(kernel.dimensions[:3]), math.prod(kernel.dimensions[3:6])
     dynamic_bytes = kernel.dimensions[6]
@@ -57,4 +59,5 @@ def _use(launches: list[Timed], tape: Tape, modules: Modules) -> KernelUse:
         shared_bytes=ask("SHARED_SIZE_BYTES") + dynamic_bytes,
         occupancy=held_threads / attribute("MAX_THREADS_PER_MULTIPROCESSOR") if fitting else None,
         waves=blocks / (fitting * attribute("MULTIPROCESSOR_COUNT")) if fitting else None,
+        counters=counters,
     )
