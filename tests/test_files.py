@@ -105,12 +105,12 @@ def test_a_comment_never_chooses_the_encoding(comment, encoding):
     assert submission.entry.files == {"submission.py": text}
 
 
-def test_text_in_another_encoding_is_refused_with_its_line_and_fails_alone():
-    with pytest.raises(InputError, match=r"entry.py:2 is not UTF-8 text. Save the file as UTF-8"):
-        read_entry(write("entry.py", "import torch\n# 5 µs\n".encode("cp1252")))
-    lines = [json.dumps({"source": text}, ensure_ascii=False) for text in ("", "# 5 µs", "")]
-    first, second, third = read_sources(write("lines.jsonl", "\n".join(lines).encode("cp1252")))
-    assert "lines.jsonl:2 is not UTF-8" in second.unreadable and not (first.unreadable or third.unreadable)
+def test_windows_1252_is_read_with_a_mark_for_each_character_outside_ascii():
+    text, read = "import torch\n# 5 µs\n", "import torch\n# 5 \ufffds\n"
+    assert read_entry(write("entry.py", text.encode("cp1252"))).files == {"entry.py": read}
+    line = json.dumps({"source": text}, ensure_ascii=False)
+    (submission,) = read_sources([write("lines.jsonl", line.encode("cp1252"))])
+    assert submission.entry.files == {"submission.py": read}
 
 
 @pytest.mark.parametrize(("spelling", "value"), [("no", False), ("On", True), ('"no"', "no"), ("n", "n")])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from kernelcup.formats.text import MAX_SOURCE_BYTES, decode, read_text
+from kernelcup.formats.text import MAX_SOURCE_BYTES, read_text
 from kernelcup.model.errors import InputError
 
 Schema = TypeVar("Schema")
@@ -81,8 +81,6 @@ def scan_records(path: Path, document_limit_bytes: int = MAX_JSON_BYTES) -> Iter
         try:
             if isinstance(text, InputError):
                 raise text
-            # Bytes that are not text were let through until here, so that only their own line fails.
-            text = decode(text.encode(errors="surrogateescape"), str(path), number)
             value = parse_json(text, str(path), number)
         except InputError as error:
             yield JsonRecord(None, str(number), error)
@@ -106,7 +104,7 @@ def _values_as_text(path: Path, document_limit_bytes: int) -> Iterator[tuple[int
     limit, is_first = f"is over the limit of {MAX_JSON_BYTES >> 20} MiB", True
     try:
         with path.open("rb") as stream:
-            lines = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")
+            lines = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
             for number, line in enumerate(iter(lambda: lines.readline(MAX_JSON_BYTES + 1), ""), start=1):
                 if not (text := line.strip("\ufeff\0\x1a \t\n")):
                     continue

@@ -85,12 +85,9 @@ def checked_files(sources: list[tuple[str, str]], origin: str) -> Files:
     return files
 
 
-def decode(content: bytes, origin: str, first_line: int = 1) -> str:
-    try:
-        return clean_text(content.decode(json.detect_encoding(content)), origin)
-    except UnicodeDecodeError as error:
-        line = first_line + content.count(b"\n", 0, error.start)
-        raise InputError(f"{origin}:{line} is not UTF-8 text. Save the file as UTF-8.") from None
+def decode(content: bytes, origin: str) -> str:
+    # An accent in a comment that was saved in Windows-1252 is no reason to refuse an entry.
+    return clean_text(content.decode(json.detect_encoding(content), errors="replace"), origin)
 
 
 def clean_text(text: str, origin: str) -> str:
