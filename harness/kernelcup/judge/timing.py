@@ -92,8 +92,7 @@ class Timing:
         stops = sample_until_stopped(field, plan, started_s)
         for candidate, series, stopped in zip(self._candidates, field, stops, strict=True):
             candidate.take_turn()
-            apportion = self._job.purpose != "baseline"
-            result = series.result(case.params, candidate.accuracy, card, stopped, apportion)
+            result = series.result(case.params, candidate.accuracy, card, stopped, self._job.purpose)
             candidate.record(case, replace(result, timed_on=candidate.probe))
             if self._job.purpose == "profile":
                 traces = (candidate.call(case, "traced").returned.trace for _ in range(TRACES))
@@ -161,9 +160,16 @@ class Series:
             self._replay, self._not_replayed, self.samples_us = None, str(reason), []
 
     def result(
-        self, params: Params, accuracy: Accuracy, card: Card, stopped: Stopped | None, apportion: bool = False
+        self,
+        params: Params,
+        accuracy: Accuracy,
+        card: Card,
+        stopped: Stopped | None,
+        purpose: Purpose = "score",
     ) -> CaseResult:
-        own_share = self._replay.own_share() if self._replay and apportion else None
+        own_share = self._replay.own_share() if self._replay and purpose != "baseline" else None
+        if self._replay and own_share is not None and purpose == "profile":
+            self._replay.read_counters()
         if self._replay:
             self._replay.close()
         median = median_estimate(self.samples_us)
@@ -191,6 +197,8 @@ class Series:
             samples_us=tuple(round(time_us, 3) for time_us in self.samples_us),
             end_to_end_samples_us=tuple(round(time_us, 3) for time_us in end_to_end_us),
             floor_us=card.floor_us,
+            traffic_floor_us=self._replay.traffic_floor_us if self._replay else None,
+            kernels=tuple(self._replay.kernels) if self._replay else (),
         )
 
 

@@ -4,10 +4,12 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from kernelcup.model.entry import Entry
-from kernelcup.model.profile import Profile
+from kernelcup.model.feedback import feedback_on
+from kernelcup.model.profile import KernelUse, Profile
+from kernelcup.model.reward import reward_of
 from kernelcup.model.submission import Submission
 from kernelcup.model.task import Params
 
@@ -124,6 +126,10 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     baseline_us: float | None = None
     floor_us: float | None = None
     """The time at the card's speed of light."""
+    traffic_floor_us: float | None = None
+    """The time to read the inputs and write the output once, at the card's peak bandwidth."""
+    kernels: tuple[KernelUse, ...] = ()
+    """Those that take longest, in a case that was replayed."""
 
 
 class Environment(Struct, frozen=True, kw_only=True):
@@ -191,6 +197,13 @@ class Run(Struct, frozen=True, kw_only=True):
     metadata: dict[str, Any] = {}
     retired: dict[str, Any] = {}
     """Readings that an earlier release stored, and this one no longer takes."""
+    reward: float | None = None
+    feedback: str = ""
+    """This and the reward follow from the other fields, whatever is given for them."""
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "reward", reward_of(self))
+        force_setattr(self, "feedback", feedback_on(self))
 
     def as_submission(self) -> Submission:
         entry = replace(self.entry, author=self.author)
