@@ -64,7 +64,7 @@ class CheckedKernel(InterpretedFunction, JITFunction):  # type: ignore[misc]
         JITFunction.__init__(self, fn, **options)
         InterpretedFunction.__init__(self, fn, **options)
         # Triton 3.5 keeps its `run` on the object, where it would hide ours.
-        self._interpret = vars(self).pop("run", None) or super().run
+        self._interpret = self.__dict__.pop("run", None) or super().run
 
     def create_binder(self) -> Any:
         binder = super().create_binder()
