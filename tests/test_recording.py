@@ -7,15 +7,19 @@ import struct
 import msgspec
 import numpy
 import pytest
+import torch
 
 from fake_driver import GPU, KERNEL_NS, LAUNCH_ATTRIBUTE, LAUNCH_CONFIG, on_a_fake_gpu
-from kernelcup.cuda.driver import call, cuda
+from kernelcup.cuda.abilities import require_usable_gpu
+from kernelcup.cuda.driver import DriverError, call, cuda
 from kernelcup.cuda.pages import PAGE_BYTES
+from kernelcup.cuda.record.callbacks import Unavailable
 from kernelcup.cuda.record.recorder import Recorder
 from kernelcup.cuda.replay.addresses import HeldRange
 from kernelcup.cuda.replay.context import Context
 from kernelcup.cuda.replay.player import Player
 from kernelcup.cuda.tape import Span
+from kernelcup.model.failure import Rejection
 from kernelcup.protocol import replays
 from support import HAS_GPU
 
@@ -97,7 +101,7 @@ class Bench:
             request = replays.Load(msgspec.msgpack.encode(self.tape), PAGE_BYTES, NBYTES, [NBYTES], [0], 1.0)
             self.player = Player(Context(HeldRange()), request, GPU.share(self._box))
         self._box[:NBYTES].view("i4")[:] = x
-        self.reading = self.player.play()
+        self.reading = self.player.play(without_own_kernels=False)
         first, *self.nodes, last = GPU.launched_graphs[-1]
         assert (first.name, last.name) == ("stamp", "stamp")
         self.before_the_last_stamp = sorted(map(self.nodes.index, last.after))
@@ -218,6 +222,68 @@ def test_a_launch_keeps_its_attributes_and_its_functions(as_a_graph):
     assert bench.before_the_last_stamp == [0, 1] and bench.nodes[1].settings[8] == 100_000
 
 
+def set_attribute(function, number, value):
+    assert not ctypes.CDLL("libcuda.so.1").cuFuncSetAttribute(int(function), number, value)
+
+
+@pytest.mark.parametrize("as_a_graph", [False, True])
+@on_a_fake_gpu
+def test_the_shared_memory_mode_and_a_functions_cluster_are_replayed(as_a_graph):
+    GPU.function_defaults |= {17: 0, 25: 7}
+    bench, (_, double, triple) = Bench(), load(double=times(2), triple=times(3))
+    stream, graphs, oversized = new_stream(), [], (2, 1, 1, 4, 1, 1, 300_000)
+    settings = {17: 3, 11: 2, 12: 1, 13: 1, 15: 1}
+    for number, value in settings.items():
+        set_attribute(double, number, value)
+
+    with bench.recording():
+        with captured(stream, graphs) if as_a_graph else contextlib.nullcontext():
+            launch(double, bench.x, bench.out, stream=stream, dimensions=oversized)
+            launch(triple, bench.out, bench.out, stream=stream, dimensions=oversized, attributes={18: [3]})
+        for graph in graphs:
+            call(cuda.cuGraphLaunch, graph, stream)
+
+    assert bench.replay([1, 2, 3, 4]) == [6, 12, 18, 24] and bench.tape.left_out == []
+    assert [node.settings for node in bench.nodes] == [
+        GPU.function_defaults | settings,
+        GPU.function_defaults,
+    ]
+
+
+@on_a_fake_gpu
+def test_an_attribute_that_this_release_does_not_know_is_named_and_a_hint_is_dropped():
+    GPU.function_defaults |= {25: 0}
+    bench, (_, double) = Bench(), load(double=times(2))
+    set_attribute(double, 25, 1)
+
+    with bench.recording():
+        launch(
+            double,
+            bench.x,
+            bench.out,
+            dimensions=(1, 1, 1, 4, 1, 1, 300_000),
+            attributes={1: [1, 1, 1], 40: [1]},
+        )
+
+    assert bench.tape.left_out == ["the launch attribute 40, which this release does not know"]
+    assert bench.tape.steps[0].operation.launch_attributes == {}
+    with pytest.raises(DriverError, match="without function attribute 25, without launch attribute 40"):
+        bench.replay([1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("attribute", [7, 12])
+@on_a_fake_gpu
+def test_what_waits_for_a_launchs_own_event_waits_for_its_kernel(attribute):
+    bench, (_, double), event = Bench(), load(double=times(2)), call(cuda.cuEventCreate, 0)
+
+    with bench.recording():
+        launch(double, bench.x, bench.out, stream=new_stream(), attributes={attribute: [int(event)]})
+        call(cuda.cuStreamWaitEvent, second := new_stream(), event, 0)
+        launch(double, bench.out, bench.out, stream=second)
+
+    assert bench.replay([1, 2, 3, 4]) == [4, 8, 12, 16] and bench.graph == [("double", []), ("double", [0])]
+
+
 @on_a_fake_gpu
 def test_cooperative_launches_and_packed_parameters_are_replayed():
     bench, (_, double), between = Bench(), load(double=times(2)), allocate()
@@ -286,10 +352,56 @@ def test_modules_whose_kernels_share_a_name_are_told_apart():
     assert bench.replay([1, 2, 3, 4]) == [6, 12, 18, 24]
 
 
+@pytest.mark.parametrize("loading", ["lazy", "eager"])
+@on_a_fake_gpu
+def test_libraries_whose_kernels_share_a_name_are_told_apart_by_any_handle(loading):
+    GPU.loads_eagerly = loading == "eager"
+    bench, stream, graphs = Bench(), new_stream(), []
+    cubins = [GPU.build({"scale": times(factor)}) for factor in (2, 3, 5, 7, 11)]
+    libraries = [call(cuda.cuLibraryLoadData, cubin, None, None, 0, None, None, 0) for cubin in cubins]
+    kernels = [call(cuda.cuLibraryGetKernel, library, b"scale") for library in libraries]
+    from_module = call(cuda.cuModuleGetFunction, call(cuda.cuLibraryGetModule, libraries[2]), b"scale")
+    with captured(stream, graphs):
+        launch(kernels[3], bench.out, bench.out, stream=stream)
+    launch(kernels[4], bench.x, bench.out)
+
+    with bench.recording():
+        launch(kernels[0], bench.x, bench.out)
+        launch(call(cuda.cuKernelGetFunction, kernels[1]), bench.out, bench.out)
+        launch(from_module, bench.out, bench.out)
+        call(cuda.cuGraphLaunch, graphs[0], 0)
+
+    assert bench.replay([1, 2, 0, 0]) == [210, 420, 0, 0] and bench.tape.left_out == []
+    assert bench.player.shares().own_share == 1
+
+
+@on_a_fake_gpu
+def test_extensions_whose_kernels_share_a_name_are_told_apart_by_their_files_or_else_named():
+    bench, extensions = Bench(), [GPU.called_from(file) for file in ("first.so", "second.so")]
+    kernels = [GPU.register(GPU.build({"scale": times(factor)}), "scale") for factor in (2, 3)]
+
+    def launch_both():
+        for extension, kernel, source in zip(extensions, kernels, (bench.x, bench.out), strict=True):
+            words = [ctypes.pointer(ctypes.c_uint64(word)) for word in (source, bench.out)]
+            arguments = (type(words[0]) * 2)(*words)
+            assert not extension.cuLaunchKernel(kernel, 1, 1, 1, 4, 1, 1, 0, None, arguments, None)
+
+    launch_both()
+    with bench.recording():
+        launch(kernels[0], bench.x, bench.out)
+    assert bench.tape.left_out == ["two kernels that are both named scale"]
+
+    with bench.recording():
+        launch_both()
+    assert bench.replay([1, 2, 3, 4]) == [6, 12, 18, 24] and bench.tape.left_out == []
+
+
 @on_a_fake_gpu
 def test_kernels_that_torch_loaded_are_not_the_entrys_own():
     bench, (_, own), module = Bench(), load(own=times(2)), ctypes.c_uint64()
-    GPU.as_torch.cuModuleLoadData(ctypes.byref(module), GPU.build({"library": times(3)}))
+    GPU.called_from("libtorch_cuda.so").cuModuleLoadData(
+        ctypes.byref(module), GPU.build({"library": times(3)})
+    )
     library = call(cuda.cuModuleGetFunction, module.value, b"library")
 
     with bench.recording():
@@ -299,7 +411,23 @@ def test_kernels_that_torch_loaded_are_not_the_entrys_own():
 
     assert [binary.is_own for _, binary in sorted(bench.tape.binaries.items())] == [True, False]
     assert bench.replay([1, 0, 0, 0]) == [54, 0, 0, 0]
-    assert bench.player.own_share() == pytest.approx(0.25)
+    assert bench.player.shares().own_share == pytest.approx(0.25)
+
+
+@on_a_fake_gpu
+def test_each_kernel_is_described_and_the_longest_comes_first():
+    bench, (_, once, twice) = Bench(), load(once=times(2), _Z5twicev=times(3))
+
+    with bench.recording():
+        launch(once, bench.x, bench.out)
+        for _ in range(2):
+            launch(twice, bench.out, bench.out, dimensions=(33, 2, 2, 100, 1, 1, 47 << 10))
+
+    bench.replay([1, 0, 0, 0])
+    first, second = map(msgspec.structs.astuple, bench.player.shares().kernels)
+    # Four blocks fit, and each takes four whole warps of the 64.
+    assert first == ("twice()", True, 2, 2.0, 132, 100, 40, 16, 48 << 10, 0.25, 0.25)
+    assert second[:4] == ("once", True, 1, 1.0)
 
 
 @on_a_fake_gpu
@@ -319,3 +447,13 @@ def test_what_a_tape_cannot_hold_is_named_and_a_failed_launch_is_not_recorded():
     assert bench.tape.steps == []
     node = "a CUDA graph with a node that is no kernel, copy or fill"
     assert bench.tape.left_out == ["cuStreamWriteValue32", "cuLaunchHostFunc", node]
+
+
+@on_a_fake_gpu
+def test_a_driver_that_is_too_old_for_recording_or_for_torch_is_named():
+    GPU.version = 12020
+    with pytest.raises(Unavailable, match="Install 550 or newer"):
+        Recorder()
+    torch.version.cuda, torch.cuda.is_available = "13.0", lambda: False
+    with pytest.raises(Rejection, match="driver 580 or newer, or a build of torch for CUDA 12"):
+        require_usable_gpu()

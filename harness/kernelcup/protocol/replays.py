@@ -1,5 +1,6 @@
 """Between the judge and a replayer. Every request has one reply, and any may be `Refused`."""
 
+from kernelcup.model.profile import KernelUse
 from kernelcup.protocol.calls import Message
 
 
@@ -27,6 +28,10 @@ class Apportion(Message, frozen=True):
     """Asks how the tape's time divides between the entry's kernels and the libraries'."""
 
 
+class Count(Message, frozen=True):
+    """Asks for the tape's kernels with their hardware counters. It may slow whatever is played later."""
+
+
 class Unload(Message, frozen=True):
     pass
 
@@ -49,6 +54,12 @@ class Shares(Message, frozen=True):
     own_share: float
     has_other_work: bool
     """Whether the tape holds anything but the entry's own kernels."""
+    kernels: list[KernelUse]
+
+
+class Counted(Message, frozen=True):
+    kernels: list[KernelUse]
+    obstacle: str | None = None
 
 
 class Unloaded(Message, frozen=True):
@@ -61,5 +72,5 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Request = Load | Play | Apportion | Unload
-Reply = Loaded | Reading | Shares | Unloaded | Refused
+Request = Load | Play | Apportion | Count | Unload
+Reply = Loaded | Reading | Shares | Counted | Unloaded | Refused

@@ -34,6 +34,8 @@ PASSED_VARIABLES = (
     *("HOME", "TMPDIR", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "KERNELCUP_SANDBOX"),
 )
 FIXED_VARIABLES = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "KINETO_LOG_LEVEL": "6", "USER": "kernelcup"}
+# The OpenMP of conda's torch would start afresh in every fork, with threads and files that break the sandbox.
+FIXED_VARIABLES["KMP_INIT_AT_FORK"] = "FALSE"
 SERVER_PROGRAM = """
 import os, sys
 if sys.argv[1] not in sys.path:
@@ -159,19 +161,20 @@ class Launcher:
             message = f"This machine cannot confine an entry's {', '.join(missing)}, as was required"
             raise Rejection(Cause.NO_SANDBOX, f"{message}: {cause_of_weakness()}.")
 
-    def judge(self, task: Task) -> Child:
-        available_bytes = psutil.virtual_memory().available
+    def judge(self, task: Task, limits: Limits) -> Child:
+        most_bytes = memory_limit_bytes(limits) if task.is_untrusted else psutil.virtual_memory().available
         spawn = Spawn(
-            role="judge", memory_limit_bytes=available_bytes, readable=task.data_folders, hidden=self._hidden
+            role="judge", memory_limit_bytes=most_bytes, readable=task.data_folders, hidden=self._hidden
         )
         return self._spawn(spawn)
 
     @contextlib.contextmanager
     def worker(
-        self, entry: Entry, variables: dict[str, str], limits: Limits, sees_gpu: bool = True
+        self, task: Task, entry: Entry, variables: dict[str, str], limits: Limits, sees_gpu: bool = True
     ) -> Iterator[WorkerProcess]:
         setting = [self.machine.versions, self.device.capability, variables, limits.build_scope]
-        with BuildFolder(entry, setting) as folder:
+        # A task's code runs in the worker too, and can write to the build folder.
+        with BuildFolder(entry, [*setting, task.cache_scope]) as folder:
             spawn = Spawn(
                 role="worker",
                 memory_limit_bytes=memory_limit_bytes(limits),

@@ -43,7 +43,7 @@ def load_cupti() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}")
     except OSError as error:
-        raise Unavailable(str(error)) from None
+        raise Unavailable(f"CUPTI, which should come with torch, is missing ({error})") from None
 
 
 class Subscription:
@@ -55,7 +55,7 @@ class Subscription:
         self._inside = threading.local()
         self._callback, self._subscriber = _CALLBACK(self._dispatch), ctypes.c_void_p()
         if status := self._cupti.cuptiSubscribe(ctypes.byref(self._subscriber), self._callback, None):
-            raise Unavailable(f"CUPTI refused with status {status}")
+            raise Unavailable(f"CUPTI refused with status {status}: a profiler or a debugger may be using it")
         self._cupti.cuptiEnableCallback(1, self._subscriber, RESOURCE_DOMAIN, MODULE_LOADED)
         self._names: dict[int, str] = {}
         for number in range(MOST_DRIVER_FUNCTIONS):
@@ -89,12 +89,23 @@ class Subscription:
             self._inside.handler = False
 
 
-def caller_is_library() -> bool:
-    """Tells a handler whether a library called the driver, or the entry did. The native stack shows it."""
+class NativeCaller(NamedTuple):
+    """The native code that has called the driver."""
+
+    file: bytes
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is the entry's code, rather than torch or a vendor's library."""
+        return not _LIBRARY.search(self.file)
+
+
+def find_caller() -> NativeCaller:
+    """Only a handler may ask. The native stack then holds the handler, the driver, and its caller."""
     frames = (ctypes.c_void_p * MOST_FRAMES)()
     files = map(_file_of, frames[: _libc.backtrace(frames, MOST_FRAMES)])
     from_driver = itertools.dropwhile(lambda file: not _DRIVER.search(file), files)
-    return bool(_LIBRARY.search(next(itertools.dropwhile(_DRIVER.search, from_driver), b"")))
+    return NativeCaller(next(itertools.dropwhile(_DRIVER.search, from_driver), b""))
 
 
 def _file_of(address: int | None) -> bytes:
