@@ -13,6 +13,8 @@ DEFAULT_TIMEOUT_S = 180.0
 UTILS_SHIM = "from kernelcup.formats.gpumode.utils import *\n"
 # A task whose entries are no plain functions has a module of this name, which the worker loads them with.
 ADAPTER_MODULE = "entry_adapter"
+# Keys that the check of a function adds to its cases. As Python's keywords, they name no parameter.
+PASS, TRIAL = "pass", "try"
 
 
 class Case(Struct, frozen=True):
@@ -33,8 +35,16 @@ class Task(Struct, frozen=True, kw_only=True):
     description: str = ""
     files: Files
     """`reference.py` and whatever it imports."""
+    assets: dict[str, bytes] = {}
+    """Further files, which only the judge gets."""
     tests: list[Params]
     benchmarks: list[Params]
+    optional_tests: list[Params] = []
+    """Those of the tests that the task or the entry may decline."""
+    judges_every_case: bool = False
+    """A run goes on after a case has failed."""
+    times_loops: bool = False
+    """Whole calls are timed in loops. That is precise, but such calls are not checked."""
     cpu_tests: list[Params] | None = None
     cpu_benchmarks: list[Params] | None = None
     ranking_by: RankingBy = "last"

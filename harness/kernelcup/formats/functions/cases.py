@@ -1,0 +1,109 @@
+"""The cases of a function's check: those that its author gives, and the trials that are made from them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from kernelcup.model.errors import InputError
+from kernelcup.model.task import PASS, TRIAL, Params
+
+SETTINGS_FILE = "operator.json"
+MAX_CASES = 1000
+# A smaller integer is more often an axis or a mode than a size, and no tile is this small.
+LEAST_SIZE = 8
+# The judge hands these two to `inputs` itself, and the other two are its own.
+RESERVED_KEYS = ("seed", "device", PASS, TRIAL)
+
+ROWS_APART, TRANSPOSED, RAGGED, TRIMMED, HUGE = "rows apart", "transposed", "ragged", "trimmed", "huge"
+# A function may refuse these, since nobody asked for their sizes. It may not get them wrong.
+OPTIONAL_TRIALS = (RAGGED, TRIMMED, HUGE)
+
+
+class Operator(Struct, frozen=True, kw_only=True):
+    """What the author of a function says about it. The lists hold the names of inputs."""
+
+    cases: dict[str, Any] | list[dict[str, Any]] = {}
+    backward: bool | list[str] = False
+    in_place: bool | list[str] = False
+    contiguous_only: bool = False
+    skip: list[Literal["ragged", "huge", "probes"]] = []
+
+
+def combinations(cases: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[Params]:
+    """A dict of lists gives every combination, and a list of dicts gives itself."""
+    if isinstance(cases, Mapping):
+        axes = [values if isinstance(values, list | tuple | range) else [values] for values in cases.values()]
+        count = math.prod(map(len, axes))
+        listed = (dict(zip(cases, values, strict=True)) for values in itertools.product(*axes))
+    elif isinstance(cases, list | tuple) and all(isinstance(case, Mapping) for case in cases):
+        count, listed = len(cases), (dict(case) for case in cases)
+    else:
+        raise InputError("`cases` must be a dict of lists, or a list of dicts.")
+    if not 0 < count <= MAX_CASES:
+        raise InputError(f"`cases` comes to {count:,} cases, and there must be from 1 to {MAX_CASES:,}.")
+    expanded = list(listed)
+    for key in (key for case in expanded for key in case if key in RESERVED_KEYS or not isinstance(key, str)):
+        raise InputError(f"A case cannot have the key {key!r}.")
+    return expanded
+
+
+def tests_and_benchmarks(operator: Operator) -> tuple[list[Params], list[Params]]:
+    given = _distinct(combinations(operator.cases))
+    passes: list[Params] = [{}, {PASS: "backward"}] if operator.backward else [{}]
+    benchmarks = [case | one_pass for case in given for one_pass in passes]
+    trials = [trial | passes[-1] for group in _by_code_path(given) for trial in _trials(group, operator)]
+    if HUGE not in operator.skip:
+        # The forward pass is tried alone too, since it fits on cards where both together do not.
+        roomiest = max(given, key=lambda case: (_has_narrow_floats(case), math.prod(_sizes(case))))
+        trials += [roomiest | {TRIAL: HUGE} | one_pass for one_pass in passes]
+    return _distinct(benchmarks + trials), benchmarks
+
+
+def _trials(group: list[Params], operator: Operator) -> Iterator[Params]:
+    # With a single row, strides and tails would go unnoticed. Otherwise the smallest case is the quickest.
+    case = min(group, key=lambda case: (sum(n < LEAST_SIZE for n in _sizes(case)), math.prod(_sizes(case))))
+    if not operator.contiguous_only:
+        yield from (case | {TRIAL: layout} for layout in (ROWS_APART, TRANSPOSED))
+    if RAGGED in operator.skip:
+        return
+    if not _sizes(case):
+        yield case | {TRIAL: TRIMMED}
+    for key, value in case.items():
+        yield from (case | {key: odd, TRIAL: RAGGED} for odd in _one_short(value))
+
+
+def _one_short(value: object) -> Iterator[object]:
+    """An odd size is no multiple of any tile. It is the smaller neighbour, which fits any limit on sizes."""
+    if type(value) is int and value >= LEAST_SIZE and value % 2 == 0:
+        yield value - 1
+    elif isinstance(value, list) and _is_size(value):
+        for axis, size in enumerate(value):
+            yield from ([*value[:axis], odd, *value[axis + 1 :]] for odd in _one_short(size))
+
+
+def _by_code_path(cases: list[Params]) -> list[list[Params]]:
+    """Cases that differ in more than their sizes, say in a dtype or a flag, may run different kernels."""
+    groups: dict[str, list[Params]] = {}
+    for case in cases:
+        groups.setdefault(repr([pair for pair in case.items() if not _is_size(pair[1])]), []).append(case)
+    return list(groups.values())
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int or (isinstance(value, list) and all(type(size) is int for size in value))
+
+
+def _sizes(case: Params) -> list[int]:
+    shapes = (value if isinstance(value, list) else [value] for value in case.values() if _is_size(value))
+    return [size for shape in shapes for size in shape]
+
+
+def _has_narrow_floats(case: Params) -> bool:
+    return any(str(value).endswith("float16") for value in case.values())
+
+
+def _distinct(cases: list[Params]) -> list[Params]:
+    return list({repr(case): case for case in cases}.values())
