@@ -39,8 +39,8 @@ class Task(Struct, frozen=True, kw_only=True):
     """Further files, which only the judge gets."""
     tests: list[Params]
     benchmarks: list[Params]
-    optional_tests: list[Params] = []
-    """Those of the tests that the task or the entry may decline."""
+    trial_hints: dict[str, str] = {}
+    """For each kind of trial, what to tell an entry that fails it. A trial is a test that may be declined."""
     judges_every_case: bool = False
     """A run goes on after a case has failed."""
     times_loops: bool = False

@@ -10,6 +10,9 @@ from msgspec import Struct
 from kernelcup.model.errors import InputError
 from kernelcup.model.task import PASS, TRIAL, Params
 
+# The user's files lie apart from the task's, since one of them may well be called reference.py.
+CODE_FOLDER = "code"
+REFERENCE_MODULE, INPUTS_MODULE = "_reference", "_inputs"
 SETTINGS_FILE = "operator.json"
 MAX_CASES = 1000
 # A smaller integer is more often an axis or a mode than a size, and no tile is this small.
@@ -18,8 +21,18 @@ LEAST_SIZE = 8
 RESERVED_KEYS = ("seed", "device", PASS, TRIAL)
 
 ROWS_APART, TRANSPOSED, RAGGED, TRIMMED, HUGE = "rows apart", "transposed", "ragged", "trimmed", "huge"
-# A function may refuse these, since nobody asked for their sizes. It may not get them wrong.
-OPTIONAL_TRIALS = (RAGGED, TRIMMED, HUGE)
+_STRIDES = "Follow the strides, or call `.contiguous()`. If it takes only contiguous inputs, set `contiguous_only`."
+_TILES = "Mask the last tile, or raise an error for such a size. `skip=[\"ragged\"]` leaves this trial out."
+TRIAL_HINTS = {
+    ROWS_APART: f"In this trial the inputs have gaps between their rows. {_STRIDES}",
+    TRANSPOSED: f"In this trial the inputs' last axis is not contiguous. {_STRIDES}",
+    RAGGED: f"In this trial a size is odd, and so no multiple of any tile. {_TILES}",
+    TRIMMED: f"In this trial each axis is one shorter than given, and so no multiple of any tile. {_TILES}",
+    HUGE: (
+        "In this trial the inputs are repeated until a tensor has over 2**31 elements. Compute offsets in int64, "
+        "or raise an error for such a size. `skip=[\"huge\"]` leaves this trial out."
+    ),
+}
 
 
 class Operator(Struct, frozen=True, kw_only=True):

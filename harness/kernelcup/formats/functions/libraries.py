@@ -61,9 +61,14 @@ def read_from_file(path: Path, function: str) -> Entry:
     """Finds the package around the file, and the project around that."""
     path = path.resolve()
     root = next((folder for folder in path.parents if not (folder / "__init__.py").is_file()), path.parent)
-    tree = next((folder for folder in (root, root.parent) if (folder / "pyproject.toml").is_file()), root)
+    tree = project_around(root)
     module = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     return read_library(tree, str(root.relative_to(tree)), module, function)
+
+
+def project_around(root: Path) -> Path:
+    """The project's folder, for a package that lies in `root`, such as the project's `src`."""
+    return next((folder for folder in (root, root.parent) if (folder / "pyproject.toml").is_file()), root)
 
 
 def calling(function: str) -> dict[str, Any]:

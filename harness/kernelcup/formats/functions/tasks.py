@@ -7,18 +7,14 @@ from typing import TypeVar
 
 import msgspec
 
-from kernelcup.formats.functions.cases import OPTIONAL_TRIALS, SETTINGS_FILE, Operator, tests_and_benchmarks
+from kernelcup.formats.functions.cases import CODE_FOLDER, INPUTS_MODULE, REFERENCE_MODULE, SETTINGS_FILE, TRIAL_HINTS, Operator, tests_and_benchmarks
 from kernelcup.formats.functions.libraries import read_library
 from kernelcup.formats.task_versions import version_of
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
-from kernelcup.model.task import ADAPTER_MODULE, TRIAL, Task
+from kernelcup.model.task import ADAPTER_MODULE, Task
 
 Content = TypeVar("Content", str, bytes)
-
-# The user's files lie apart, since one of them may well be called reference.py.
-CODE_FOLDER = "code"
-REFERENCE_MODULE, INPUTS_MODULE = "_reference", "_inputs"
 
 REFERENCE_SHIM = """from kernelcup.formats.functions.checker import FunctionProblem
 
@@ -56,7 +52,8 @@ def function_task(name: str, reference: Entry, inputs: Entry, operator: Operator
         assets={f"{CODE_FOLDER}/{path}": content for path, content in code.items()},
         tests=tests,
         benchmarks=benchmarks,
-        optional_tests=[case for case in tests if case.get(TRIAL) in OPTIONAL_TRIALS],
+        trial_hints=TRIAL_HINTS,
+        probes="probes" not in operator.skip,
         ranking_by="geom",
         baseline=reference,
         judges_every_case=True,
@@ -66,7 +63,7 @@ def function_task(name: str, reference: Entry, inputs: Entry, operator: Operator
 
 def loaded_by_name(library: Entry, module: str) -> Entry:
     """A library's function, behind a module of that name which defines it as `function`."""
-    arguments = [str(library.import_root)] * bool(library.files), library.module, library.function
+    arguments = library.module, library.function or "custom_kernel", str(library.import_root) if library.files else None
     return loader_entry(library.name, module, f"imported(__file__, *{arguments!r})", [library])
 
 
@@ -102,8 +99,7 @@ def _read_named(tree: Path, name: str, root: str, include: Sequence[str]) -> Ent
     path = Path(*module.split("."))
     for folder in (root, "."):
         if any((tree / folder / file).is_file() for file in (f"{path}.py", path / "__init__.py")):
-            library = read_library(tree, folder, module, function, include)
-            return msgspec.structs.replace(library, function=function)
+            return read_library(tree, folder, module, function, include)
     if importlib.util.find_spec(path.parts[0]) is None:
         raise InputError(f"There is no module {module} in the folder '{root}', and none is installed.")
     return Entry(name=name, files={}, module=module, function=function)

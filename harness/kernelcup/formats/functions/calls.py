@@ -1,0 +1,283 @@
+"""One call of a function, with its backward pass. The worker and the judge make it in the same way."""
+
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import _engine_run_backward
+from torch.utils._pytree import tree_map_only
+
+from kernelcup.correctness.answers import WHOLE, Named, parts_of
+from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
+from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.task import Params
+from kernelcup.tensors.inputs import set_seed
+
+Tensors = dict[str, torch.Tensor]
+Answer = dict[str, Any]
+"""The output, the gradients and the inputs that were written, each under the name that messages use."""
+
+INCOMING = "grad_output"
+PARAMETER = "the parameter "
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of a tensor among the arguments."""
+
+    name: str
+
+
+class Repetition(NamedTuple):
+    """Makes a huge case from a small one, whose answer then tells what the end of the huge one's must be."""
+
+    times: int
+    repeated: tuple[str, ...]
+    """The tensors that are repeated along their first axis."""
+    parts: dict[str, tuple[int | None, int]]
+    """For each part of the answer that is compared, the length of one block of it, if it is repeated too,
+    and the power of `times` by which it grows: 1 for a sum over the axis, and -1 for a mean's gradient.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    case: Params
+    """The plain values among the case's, from which a class of modules is built."""
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    tensors: Tensors
+    """Those of the arguments, the parameters, and the gradients that come into the backward pass."""
+    differentiated: tuple[str, ...] = ()
+    written: tuple[str, ...] = ()
+    """The reference changes these, so their new contents are part of the answer."""
+    overwritable: tuple[str, ...] = ()
+    sizes: dict[str, float] = field(default_factory=dict)
+    """How large the parts of the answer usually are that have too few elements to show it."""
+    trial: str | None = None
+    may_be_refused: bool = False
+    repetition: Repetition | None = None
+
+
+class Subject:
+    """A function, a module or a class of modules, with the parameters that every call sets anew."""
+
+    def __init__(self, function: Callable[..., Any], parameters: Tensors | None = None) -> None:
+        """Without `parameters`, they are all of the module's."""
+        self._given, self._given_parameters = function, parameters
+        self._built_from: Params | None = None
+        self._dtype: object = None
+        self._adopt(function)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+    @property
+    def argument_names(self) -> list[str]:
+        function = inspect.unwrap(getattr(self.function, "_orig_mod", self.function))
+        try:
+            parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        except ValueError:
+            return []
+        return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+
+    def prepare(self, case: Params) -> None:
+        if inspect.isclass(self._given):
+            names = inspect.signature(self._given).parameters
+            if (settings := {key: case[key] for key in case if key in names}) != self._built_from:
+                set_seed(0)
+                self._adopt(self._given(**settings).to(device()))
+                self._built_from, self._dtype = settings, None
+        if (dtype := case.get("dtype")) != self._dtype:
+            self._dtype = dtype
+            for tensor, original in self._floats:
+                tensor.data = _cast(original, dtype)
+
+    def original(self, name: str) -> torch.Tensor:
+        """A parameter's values as they were given, in the dtype of the case."""
+        is_in_a_module = any(tensor is self.parameters[name] for tensor, _ in self._floats)
+        return _cast(self._originals[name], self._dtype if is_in_a_module else None)
+
+    def _adopt(self, function: Callable[..., Any]) -> None:
+        owner = getattr(function, "__self__", function)
+        module = owner.to(device()) if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+        own = dict(module.named_parameters()) if self._given_parameters is None else self._given_parameters
+        self.function = function
+        self.parameters = {PARAMETER + name.replace("_orig_mod.", ""): tensor for name, tensor in own.items()}
+        self.frozen = [name for name, tensor in self.parameters.items() if not tensor.requires_grad]
+        self._originals = {name: tensor.data for name, tensor in self.parameters.items()}
+        state = itertools.chain(module.parameters(), module.buffers())
+        self._floats = [(tensor, tensor.data) for tensor in state if is_float(tensor)]
+
+
+class FunctionAdapter:
+    """How the worker calls the function of an entry."""
+
+    names: dict[str, Any] = {}  # noqa: RUF012
+    entry_point = "`custom_kernel(*inputs)`"
+
+    def kernel_in(self, module: object, name: str | None, seed: int, device: str) -> Callable[[Call], Answer] | None:
+        function = getattr(module, name or "custom_kernel", None)
+        if not callable(function):
+            return None
+        subject = as_subject(function)
+        # A loop that is timed repeats one call, and should not pay for binding it again.
+        bound = weakref.WeakKeyDictionary[Call, Callable[[], Answer]]()
+
+        def kernel(call: Call) -> Answer:
+            if call.may_be_refused:
+                return _unless_refused(subject, call)
+            if (run := bound.get(call)) is None:
+                run = bound[call] = bind(subject, call)
+            return run()
+
+        return kernel
+
+    def inputs_without_memory(self) -> object:
+        raise NotImplementedError("only the judge can draw the inputs")
+
+    def weight_sums(self) -> list[tuple[int, float]]:
+        """There is nothing to explain by them, since the parameters come with each call."""
+        return []
+
+
+def device() -> str:
+    """The judge and the worker see a GPU only if the run is on it."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def as_subject(function: Callable[..., Any]) -> Subject:
+    return function if isinstance(function, Subject) else Subject(function)
+
+
+def is_float(tensor: torch.Tensor) -> bool:
+    """Floats of one byte hold quantised values, which are neither cast nor differentiated."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def gradient_name(name: str) -> str:
+    return f"the gradient of {name}"
+
+
+def bind(subject: Subject, call: Call) -> Callable[[], Answer]:
+    """Does all that comes before the function's own work."""
+    subject.prepare(call.case)
+    leaves = {name: _leaf(subject, name, t, name in call.differentiated) for name, t in call.tensors.items()}
+    sources = {gradient_name(name): leaves[name] for name in call.differentiated}
+    incoming = {name: tensor for name, tensor in leaves.items() if name.startswith(INCOMING)}
+    written = {f"{name} after the call": call.tensors[name] for name in call.written}
+    function, slots = subject.function, (call.arguments, call.keywords)
+    # Autograd lets nothing write to a leaf.
+    writable = [name for name in call.overwritable if name in call.differentiated]
+
+    def filled() -> Any:
+        given = leaves | {name: _Alias.apply(leaves[name]) for name in writable}
+        return tree_map_only(Slot, lambda slot: given[slot.name], slots)
+
+    fixed = None if writable else filled()
+
+    def run() -> Answer:
+        with torch.set_grad_enabled(bool(sources)):
+            arguments, keywords = fixed or filled()
+            output = function(*arguments, **keywords)
+        return {WHOLE: output, **written, **(_gradients(output, incoming, sources) if incoming else {})}
+
+    return run
+
+
+def differentiable_parts(output: object, name: str = INCOMING) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each is named after the gradient that comes into it."""
+    if isinstance(output, torch.Tensor):
+        if output.requires_grad:
+            yield name, output
+    elif isinstance(output, tuple | list | dict):
+        for key, item in output.items() if isinstance(output, dict) else enumerate(output):
+            yield from differentiable_parts(item, f"{name}[{key!r}]")
+
+
+def repeated(call: Call, names: tuple[str, ...], times: int) -> Call:
+    more = {name: (t := call.tensors[name]).repeat(times, *[1] * (t.dim() - 1)) for name in names}
+    return replace(call, tensors=call.tensors | more, repetition=None)
+
+
+def last_blocks(answer: Answer, repetition: Repetition) -> Answer:
+    """What the small case's answer would be, by the end of the huge one's."""
+    parts, blocks = parts_of(Named(answer)), dict[str, Any]()
+    for name, (length, power) in repetition.parts.items():
+        block = parts.get(name)
+        if block is not None and length and block.dim():
+            block = block[-length:].clone()
+        blocks[name] = block if block is None or not power else block * repetition.times**-power
+    return blocks
+
+
+def _gradients(output: object, incoming: Tensors, sources: Tensors) -> Answer:
+    # An output of the wrong shape is reported as that, and not as an error of autograd.
+    roots = {
+        name: part
+        for name, part in differentiable_parts(output)
+        if name in incoming and part.shape == incoming[name].shape
+    }
+    if not roots:
+        return dict.fromkeys(sources)
+    # Waking autograd's own thread would add to the noise, and `torch.autograd.grad` would import SymPy.
+    with torch.autograd.set_multithreading_enabled(False):
+        gradients = _engine_run_backward(
+            tuple(roots.values()),
+            grad_tensors=tuple(incoming[name] for name in roots),
+            keep_graph=False,
+            create_graph=False,
+            inputs=tuple(sources.values()),
+            allow_unreachable=True,
+            accumulate_grad=False,
+        )
+    return dict(zip(sources, gradients, strict=True))
+
+
+def _leaf(subject: Subject, name: str, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    if not name.startswith(PARAMETER):
+        return tensor.detach().requires_grad_(requires_grad)
+    parameter = subject.parameters.get(name)
+    if parameter is None or parameter.shape != tensor.shape:
+        message = f"The reference has {name} of shape {list(tensor.shape)}, and the function has none like it."
+        raise Rejection(Cause.WRONG_STRUCTURE, message)
+    parameter.data = tensor
+    return parameter.requires_grad_(requires_grad)
+
+
+def _unless_refused(subject: Subject, call: Call) -> Answer:
+    """To raise an error on a size that nobody asked for is no bug. To be silently wrong on it is one."""
+    try:
+        if repetition := call.repetition:
+            return last_blocks(bind(subject, repeated(call, repetition.repeated, repetition.times))(), repetition)
+        return bind(subject, call)()
+    except Rejection:
+        raise
+    except Exception as error:
+        reason = "the card has no room" if is_out_of_memory(error) else f"it raises {headline_of(error)}"
+    finally:
+        if torch.cuda.is_initialized():
+            # After a fault in a kernel, this raises in the refusal's place.
+            torch.cuda.synchronize()
+    raise Rejection(Cause.DECLINED, reason)
+
+
+def _cast(tensor: torch.Tensor, dtype: object) -> torch.Tensor:
+    is_wanted = isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
+    return tensor.to(dtype) if is_wanted else tensor  # type: ignore[call-overload]
+
+
+class _Alias(torch.autograd.Function):
+    """The same memory, as if an earlier operator had computed it."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.data
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0]

@@ -1,0 +1,250 @@
+"""Gives a reference and a function that draws its inputs the functions of a task's reference.py."""
+
+import functools
+import inspect
+import runpy
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch.utils._pytree import keystr, tree_map_with_path
+
+from kernelcup.correctness.answers import WHOLE, Named, gap, parts_of, size_of
+from kernelcup.correctness.match import BrokenReference, Match, ToleranceCheck
+from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
+from kernelcup.formats.functions import cases, trials
+from kernelcup.formats.functions.calls import (
+    INCOMING,
+    PARAMETER,
+    Answer,
+    Call,
+    Slot,
+    Subject,
+    Tensors,
+    as_subject,
+    bind,
+    device,
+    differentiable_parts,
+    gradient_name,
+    is_float,
+)
+from kernelcup.formats.functions.tolerances import compare
+from kernelcup.model.errors import suggestion
+from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.task import PASS, TRIAL, Params
+from kernelcup.tensors.inputs import are_equal, set_seed
+
+# A parameter that starts as ones or zeros gets this much noise, or a kernel could ignore it unseen.
+PARAMETER_NOISE = 0.25
+# A part with fewer elements may be near zero by chance, so its usual size is taken from several draws.
+FEW_ELEMENTS = 64
+DRAWS_FOR_FEW = 4
+
+
+class Plan(NamedTuple):
+    """What running the reference on a case has shown."""
+
+    fields: dict[str, Any]
+    """These are set in each `Call`."""
+    incoming: dict[str, tuple[torch.Size, torch.dtype]] = {}  # noqa: RUF012
+
+
+class FunctionProblem:
+    def __init__(self, reference_file: str) -> None:
+        self._folder = Path(reference_file).parent / cases.CODE_FOLDER
+        settings = (self._folder / cases.SETTINGS_FILE).read_bytes()
+        self._operator = msgspec.json.decode(settings, type=cases.Operator)
+        self._plans: dict[str, Plan] = {}
+        self.check_implementation = ToleranceCheck(
+            self.ref_kernel,
+            compare,
+            arrange=lambda call, answer: Named(answer) if isinstance(answer, dict) else answer,
+            advice_on_noise=" (a module's `eval()` turns dropout off)",
+        )
+
+    def generate_input(self, seed: int, **params: Any) -> Call:
+        if (key := repr(params)) not in self._plans:
+            self._plans[key] = self._plan_or_decline(params)
+        return self._draw(params, seed, self._plans[key])
+
+    def ref_kernel(self, call: Call) -> Answer:
+        """It works on copies, since it may write to them."""
+        answer = bind(self._reference, _copied(call))()
+        if call.repetition:
+            return {name: part for name, part in parts_of(Named(answer)).items() if name in call.repetition.parts}
+        return answer
+
+    def check_inputs(self, before: Call, after: Call) -> Match:
+        for name, tensor in before.tensors.items():
+            if name not in before.overwritable and not are_equal(tensor, after.tensors[name]):
+                message = (
+                    f"It changes {name}, which the reference leaves alone. If it is meant to, say so with "
+                    f"`in_place=[{_argument_of(name)!r}]`."
+                )
+                return Match(False, message, cause=Cause.CHANGED_INPUT)
+        return Match(True)
+
+    # The user's code is loaded only once reference.py has been, since it may have a module of that name too.
+    @functools.cached_property
+    def _reference(self) -> Subject:
+        return as_subject(self._load(cases.REFERENCE_MODULE))
+
+    @functools.cached_property
+    def _inputs(self) -> Callable[..., Any]:
+        return self._load(cases.INPUTS_MODULE)
+
+    def _load(self, module: str) -> Callable[..., Any]:
+        return runpy.run_path(str(self._folder / f"{module}.py"))["function"]  # type: ignore[no-any-return]
+
+    def _plan_or_decline(self, params: Params) -> Plan:
+        """Nobody promised that `inputs` and the reference can take a trial."""
+        try:
+            return self._plan(params)
+        except Exception as error:
+            if TRIAL not in params or isinstance(error, Rejection):
+                raise
+            reason = f"`inputs` or the reference raises {headline_of(error)}"
+            raise Rejection(Cause.DECLINED, "there is no room" if is_out_of_memory(error) else reason) from None
+
+    def _plan(self, params: Params) -> Plan:
+        if params.get(TRIAL) == cases.HUGE and device() == "cpu":
+            raise Rejection(Cause.DECLINED, "that takes a GPU")
+        plan = self._plan_forward(params)
+        if PASS in params:
+            plan.fields["differentiated"] = self._with_a_gradient(self._draw(params, 0, plan))
+        if params.get(TRIAL) == cases.HUGE:
+            plan.fields["repetition"] = trials.repetition_for(self._draw(params, 0, plan), self.ref_kernel)
+        for seed in range(DRAWS_FOR_FEW):
+            # These are not copied, which shows whether the reference can take a trial's strides.
+            parts = parts_of(Named(bind(self._reference, self._draw(params, seed, plan))()))
+            few = {name: size_of(part) for name, part in parts.items() if part.numel() < FEW_ELEMENTS}
+            if not few:
+                break
+            known = plan.fields.get("sizes", {})
+            plan.fields["sizes"] = {name: max(size, known.get(name, 0.0)) for name, size in few.items()}
+        return plan
+
+    def _plan_forward(self, params: Params) -> Plan:
+        call = self._draw(params, 0, Plan({}))
+        chosen = _chosen(self._operator.backward, list(call.tensors), "backward")
+        frozen = self._reference.frozen
+        differentiated = tuple(name for name in chosen if is_float(call.tensors[name]) and name not in frozen)
+        copy = replace(_copied(call), differentiated=differentiated, overwritable=tuple(call.tensors))
+        output = bind(self._reference, copy)()[WHOLE]
+        written = tuple(name for name, t in call.tensors.items() if not are_equal(t, copy.tensors[name]))
+        incoming = {name: (part.shape, part.dtype) for name, part in differentiable_parts(output)}
+        if PASS in params and not incoming:
+            raise BrokenReference("`backward` is set, and no output of the reference has a gradient")
+        declared = _chosen(self._operator.in_place, [*call.tensors, INCOMING, *incoming], "in_place")
+        fields = {"differentiated": differentiated, "written": written}
+        fields["overwritable"] = tuple(dict.fromkeys([*written, *declared]))
+        return Plan(fields, incoming if PASS in params else {})
+
+    def _with_a_gradient(self, call: Call) -> tuple[str, ...]:
+        """Leaves out the inputs whose gradient is absent, or is nothing but rounding errors.
+
+        A bias before a softmax has such a one. It shows by not tripling when the incoming gradient does.
+        """
+        tripled = {name: 3 * tensor for name, tensor in call.tensors.items() if name.startswith(INCOMING)}
+        once, thrice = self.ref_kernel(call), self.ref_kernel(replace(call, tensors=call.tensors | tripled))
+
+        def is_real(name: str) -> bool:
+            return once[name] is not None and not size_of(once[name]) < gap(3 * once[name], thrice[name]).rms < torch.inf
+
+        if not (names := tuple(name for name in call.differentiated if is_real(gradient_name(name)))):
+            raise BrokenReference("`backward` is set, and the reference gives no input a gradient")
+        return names
+
+    def _draw(self, params: Params, seed: int, plan: Plan) -> Call:
+        trial, values = params.get(TRIAL), self._values(params)
+        plain = {key: value for key, value in values.items() if _is_plain(value)}
+        self._reference.prepare(plain)
+        names = inspect.signature(self._inputs).parameters
+        values |= {key: value for key, value in (("seed", seed), ("device", device())) if key in names}
+        set_seed(seed)
+        with torch.device(device()):
+            call = self._as_call(self._inputs(**values), plain)
+            call.tensors.update({name: self._parameter(name) for name in self._reference.parameters})
+            incoming = {name: torch.randn(shape, dtype=dtype) for name, (shape, dtype) in plan.incoming.items()}
+        call = trials.trimmed(call) if trial == cases.TRIMMED else call
+        call = replace(call, tensors=call.tensors | incoming, trial=trial, **plan.fields)
+        if trial in (cases.ROWS_APART, cases.TRANSPOSED):
+            return trials.strided(call, trial)
+        return replace(call, may_be_refused=trial is not None)
+
+    def _values(self, params: Params) -> Params:
+        """A case travels as plain data, and here its values get back their own types."""
+        given = getattr(self._inputs, "values_of_cases", None)
+        case = {key: value for key, value in params.items() if key not in (PASS, TRIAL)}
+        if given is None:
+            return {key: _dtype_or(key, value) for key, value in case.items()}
+        return {key: given.get((key, repr(value)), _as_shape(value)) for key, value in case.items()}
+
+    def _as_call(self, drawn: Any, case: Params) -> Call:
+        tensors: Tensors = {}
+
+        def slotted(name: str, argument: Any) -> Any:
+            def slot(path: Any, leaf: Any) -> Any:
+                if not isinstance(leaf, torch.Tensor):
+                    return leaf
+                tensors[name + keystr(path)] = leaf.detach().to(device())
+                return Slot(name + keystr(path))
+
+            return tree_map_with_path(slot, argument)
+
+        if isinstance(drawn, dict):
+            return Call(case, (), {name: slotted(name, value) for name, value in drawn.items()}, tensors)
+        if drawn is None:
+            raise BrokenReference("`inputs` returns nothing")
+        drawn = drawn if isinstance(drawn, tuple | list) else [drawn]
+        names = self._reference.argument_names[: len(drawn)]
+        names += [f"input {number + 1}" for number in range(len(names), len(drawn))]
+        return Call(case, tuple(map(slotted, names, drawn)), {}, tensors)
+
+    def _parameter(self, name: str) -> torch.Tensor:
+        tensor = self._reference.original(name)
+        if is_float(tensor) and tensor.numel() > 1 and bool(tensor.amin() == tensor.amax()):
+            return tensor + PARAMETER_NOISE * torch.randn_like(tensor)
+        return tensor.clone()
+
+
+def _copied(call: Call) -> Call:
+    # In a trial of strides, the right answer is the one for contiguous inputs.
+    is_strided = call.trial in (cases.ROWS_APART, cases.TRANSPOSED)
+    layout = torch.contiguous_format if is_strided else torch.preserve_format
+    return replace(call, tensors={name: t.clone(memory_format=layout) for name, t in call.tensors.items()})
+
+
+def _argument_of(name: str) -> str:
+    return name.removeprefix(PARAMETER).partition("[")[0]
+
+
+def _chosen(choice: bool | list[str], names: list[str], option: str) -> list[str]:
+    if isinstance(choice, bool):
+        return names if choice else []
+    known = list(dict.fromkeys(map(_argument_of, names)))
+    for word in (word for word in choice if word not in known):
+        advice = suggestion(word, known) or f" There are {', '.join(known)}."
+        raise Rejection(Cause.TASK_FAILED, f"`{option}` names '{word}', which is no tensor.{advice}")
+    return [name for name in names if _argument_of(name) in choice]
+
+
+def _dtype_or(key: str, value: Any) -> Any:
+    """In a file or a command, a dtype is its name. A short name, such as `half`, counts only for a type."""
+    name = value.removeprefix("torch.") if isinstance(value, str) else ""
+    dtype = vars(torch).get(name)
+    is_dtype = isinstance(dtype, torch.dtype) and (str(dtype) == f"torch.{name}" or "type" in key)
+    return dtype if is_dtype else _as_shape(value)
+
+
+def _as_shape(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | torch.dtype | None)

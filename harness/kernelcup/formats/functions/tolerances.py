@@ -1,0 +1,102 @@
+"""The tolerance of a function's check. It follows the dtypes and the answer's size, so nobody chooses one."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from kernelcup.correctness.answers import Named, gap, is_integral, paired, part_name, parts_of, size_of
+from kernelcup.correctness.match import Match, Tolerance, match_outputs
+from kernelcup.formats.functions.calls import Call
+
+# With fewer elements, the RMS error is hardly steadier than one element's.
+MANY_ELEMENTS = 1000
+
+
+class Precision(NamedTuple):
+    """The errors that an answer may have, as shares of its size."""
+
+    element: float
+    rms: float
+
+
+# One rounding has an RMS error of a fifth of the dtype's epsilon. So three quarters of it leave room for
+# about twelve roundings, and none for a long sum in that dtype. The bounds for fp32 leave room for long sums
+# and fast intrinsics, and lie below one rounding to fp16 or TF32.
+PRECISIONS = {
+    torch.float64: Precision(1e-9, 5e-10),
+    torch.float32: Precision(1e-4, 5e-5),
+    torch.float16: Precision(4 * 2**-10, 0.75 * 2**-10),
+    torch.bfloat16: Precision(4 * 2**-7, 0.75 * 2**-7),
+}
+# A huge case asks where a kernel reads and writes, and not how it rounds.
+COARSE = Precision(PRECISIONS[torch.bfloat16].element, math.inf)
+# These are the RMS errors, as shares of the answer's size, up to which a narrower type explains a miss.
+NARROWER = {1e-3: "fp16 or TF32, which is the default of `tl.dot`", 1e-2: "bf16"}
+
+
+def compare(call: Call, got: Any, expected: Named) -> Match:
+    rights = parts_of(expected)
+    sizes = {name: max(size_of(right), call.sizes.get(name, 0.0)) for name, right in rights.items()}
+    precisions = {name: _precision(call, right) for name, right in rights.items()}
+    tolerances = {name: _tolerance(right, sizes[name], precisions[name]) for name, right in rights.items()}
+    match = match_outputs(got, expected, _like(expected, tolerances))
+    gaps = {name: gap(part, right) for name, part, right in paired(got, expected) if not is_integral(right)}
+    worst = max((error.worst for error in gaps.values()), default=0.0)
+    accuracy = replace(match.accuracy, max_absolute_error=worst if math.isfinite(worst) else None)
+    if not match.passed:
+        name = match.mismatch.output if match.mismatch else ""
+        hint = _narrower_type(gaps[name].rms, sizes[name], precisions[name]) if name in gaps else ""
+        return Match(False, match.message + hint, accuracy, match.cause, match.mismatch)
+    for name, error in gaps.items():
+        allowed = precisions[name].rms * sizes[name] + _least_step(rights[name])
+        if rights[name].numel() >= MANY_ELEMENTS and error.rms > allowed:
+            message = (
+                f"The RMS error of {name} is {error.rms:.3g}, where its size is {sizes[name]:.3g} and "
+                f"{allowed:.3g} is allowed. Look for a sum that is accumulated in too narrow a type."
+            )
+            return Match(False, message, replace(accuracy, tolerance_used=error.rms / allowed))
+    return Match(True, accuracy=accuracy)
+
+
+def _precision(call: Call, right: torch.Tensor) -> Precision:
+    """The coarsest type among the inputs and this part decides, since a kernel may round to it on the way."""
+    if is_integral(right):
+        return Precision(0.0, 0.0)
+    if right.itemsize == 1:
+        return Precision(*[torch.finfo(right.dtype).eps] * 2)
+    if call.repetition:
+        return COARSE
+    dtypes = (part.dtype.to_real() for part in (right, *call.tensors.values()) if not is_integral(part))
+    return max(PRECISIONS.get(dtype, PRECISIONS[torch.bfloat16]) for dtype in dtypes)
+
+
+def _tolerance(right: torch.Tensor, size: float, precision: Precision) -> Tolerance:
+    if is_integral(right) or not right.numel():
+        return Tolerance(0.0, 0.0, same_dtype=True)
+    # An element near zero errs as much as its large neighbours do. In an answer with a few large rows, such
+    # as causal attention's, that is well above the RMS.
+    peak = float(torch.linalg.vector_norm(right.float() if right.itemsize == 1 else right, math.inf))
+    scale = math.sqrt(size * peak) if size < peak < math.inf else size
+    return Tolerance(precision.element, precision.element * scale + _least_step(right), same_dtype=True)
+
+
+def _least_step(right: torch.Tensor) -> float:
+    """The distance between subnormal numbers, below which no error can be asked for."""
+    return torch.finfo(right.dtype).tiny * torch.finfo(right.dtype).eps
+
+
+def _like(answer: object, tolerances: dict[str, Tolerance], name: str = "") -> Any:
+    if isinstance(answer, dict):
+        return {key: _like(item, tolerances, part_name(answer, name, key)) for key, item in answer.items()}
+    if isinstance(answer, tuple | list):
+        return [_like(item, tolerances, part_name(answer, name, key)) for key, item in enumerate(answer)]
+    return tolerances.get(name, Tolerance(0.0, 0.0))
+
+
+def _narrower_type(error: float, size: float, precision: Precision) -> str:
+    for most, narrower in NARROWER.items() if precision <= PRECISIONS[torch.float32] else ():
+        if PRECISIONS[torch.float32].rms * size < error <= most * size:
+            return f"\nThe RMS error is {error / size:.2g} of its size, as if it were computed in {narrower}."
+    return ""

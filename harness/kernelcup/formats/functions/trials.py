@@ -1,0 +1,139 @@
+"""Turns the inputs of a case into those of a trial, on which the usual bugs of kernels show."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernelcup.correctness.answers import Named, Parts, gap, is_integral, parts_of, size_of
+from kernelcup.diagnosis.tracebacks import is_out_of_memory
+from kernelcup.formats.functions.calls import (
+    INCOMING,
+    PARAMETER,
+    Answer,
+    Call,
+    Repetition,
+    Tensors,
+    differentiable_parts,
+    repeated,
+)
+from kernelcup.formats.functions.cases import LEAST_SIZE, TRANSPOSED
+from kernelcup.model.failure import Cause, Rejection
+
+# Rows stay aligned to 16 bytes, as TMA needs, and Triton compiles nothing anew for such a stride.
+GAP_ELEMENTS = 16
+INT32_ELEMENTS = 1 << 31
+# A part follows a power of the repetitions if it lies within this share of its size.
+MOST_DEVIATION = 0.01
+
+
+def strided(call: Call, layout: str) -> Call:
+    """The same values, in memory with gaps. Parameters stay, since no model holds strided ones."""
+    spread = _transposed if layout == TRANSPOSED else _rows_apart
+    changed = {name: spread(tensor) for name, tensor in _without_parameters(call).items() if tensor.dim()}
+    return replace(call, tensors=call.tensors | changed)
+
+
+def trimmed(call: Call) -> Call:
+    """For inputs whose sizes are no keys of the case. Each axis of an even length loses one element."""
+    inputs = _without_parameters(call)
+    if not all(tensor.is_floating_point() for tensor in inputs.values()) or _may_be_sizes(call):
+        raise Rejection(Cause.DECLINED, "its sizes are no keys of `cases`, and an integer may depend on them")
+    fixed = {size for name, tensor in call.tensors.items() if name not in inputs for size in tensor.shape}
+
+    def one_short(tensor: torch.Tensor) -> torch.Tensor:
+        ends = (n - (n >= LEAST_SIZE and n % 2 == 0 and n not in fixed) for n in tensor.shape)
+        return tensor[tuple(map(slice, ends))].contiguous()
+
+    return replace(call, tensors=call.tensors | {name: one_short(tensor) for name, tensor in inputs.items()})
+
+
+def repetition_for(call: Call, reference: Callable[[Call], Answer], least: int = INT32_ELEMENTS) -> Repetition:
+    """Finds how to repeat the inputs so that a whole block of a tensor lies beyond `least` elements.
+
+    The reference could hardly run on that beside the entry. So it runs on two blocks, and shows whether its
+    answer for the last one follows from its answer for one alone.
+    """
+    small = parts_of(Named(reference(call)))
+    for names in _batch_guesses(call):
+        try:
+            names += _incoming_that_grow(call, names, reference)
+            double = parts_of(Named(reference(repeated(call, names, 2))))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            continue
+        if parts := _predictable_parts(small, double):
+            blocks = [call.tensors[name] for name in names] + [small[n] for n in parts if parts[n][0]]
+            return Repetition(-(-least // max(block.numel() for block in blocks)) + 1, names, parts)
+    raise Rejection(Cause.DECLINED, "its inputs cannot be repeated along their first axis")
+
+
+def _batch_guesses(call: Call) -> Iterator[tuple[str, ...]]:
+    """The inputs that may share the first one's first axis. A square weight has it only by chance."""
+    inputs = {n: t for n, t in _without_parameters(call).items() if t.dim() and not n.startswith(INCOMING)}
+    for first in list(inputs.values())[:2]:
+        if not first.numel() or {len(first), first.numel()} & _may_be_sizes(call):
+            continue
+        alike = {name: tensor for name, tensor in inputs.items() if len(tensor) == len(first)}
+        guesses = (
+            tuple(name for name, tensor in alike.items() if tensor.dim() == first.dim() or is_integral(tensor)),
+            tuple(name for name, tensor in alike.items() if tensor is first or is_integral(tensor)),
+            tuple(alike),
+        )
+        yield from dict.fromkeys(guesses)
+
+
+def _incoming_that_grow(
+    call: Call, names: tuple[str, ...], reference: Callable[[Call], Answer]
+) -> tuple[str, ...]:
+    inputs = {name: tensor for name, tensor in call.tensors.items() if not name.startswith(INCOMING)}
+    if len(inputs) == len(call.tensors):
+        return ()
+    output, *_ = reference(repeated(replace(call, tensors=inputs), names, 2)).values()
+    return tuple(name for name, part in differentiable_parts(output) if part.shape != call.tensors[name].shape)
+
+
+def _predictable_parts(small: Parts, double: Parts) -> dict[str, tuple[int | None, int]]:
+    grown = {
+        name: len(part)
+        for name, part in small.items()
+        if part.dim() and part.numel() and double[name].shape == (2 * len(part), *part.shape[1:])
+    }
+    # A sum over millions of equal blocks rounds badly, so it is compared only if there is nothing else.
+    reduced = [name for name, part in small.items() if part.shape == double[name].shape and not is_integral(part)]
+    found = {}
+    for name in grown or reduced:
+        part, last = small[name], double[name][-grown[name] :] if grown else double[name]
+        # Scaled by millions, fp16 would leave its range.
+        can_scale = part.dtype in (torch.bfloat16, torch.float32, torch.float64)
+        for power in (0, -1, 1) if can_scale else (0,):
+            if gap(last * 2.0**-power if power else last, part).rms <= MOST_DEVIATION * size_of(part):
+                found[name] = (grown.get(name), power)
+                break
+    return found
+
+
+def _may_be_sizes(call: Call) -> set[int]:
+    numbers = tree_leaves((call.arguments, call.keywords))
+    return {number for number in numbers if type(number) is int and number >= LEAST_SIZE}
+
+
+def _without_parameters(call: Call) -> Tensors:
+    return {name: tensor for name, tensor in call.tensors.items() if not name.startswith(PARAMETER)}
+
+
+def _rows_apart(tensor: torch.Tensor) -> torch.Tensor:
+    *rows, width = tensor.shape
+    # Torch cannot fill or copy every narrow dtype as itself.
+    plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return plain.new_zeros(*rows, width + GAP_ELEMENTS)[..., :width].copy_(plain).view(tensor.dtype)
+
+
+def _transposed(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dim() == 1:
+        plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+        return plain.new_zeros(2 * len(tensor))[::2].copy_(plain).view(tensor.dtype)
+    axes = [*reversed(range(tensor.dim()))]
+    return _rows_apart(tensor.permute(axes)).permute(axes)
