@@ -17,7 +17,8 @@ SPINNER = ROOT / "benchmarks/spinner.py"
 
 def test_a_kernel_never_reads_shorter_than_it_is(judge):
     run = judge(SPINNER, SPIN, "cuda")
-    assert all(case.time_us >= case.params["length_us"] and case.proof == "replay" for case in run.benchmarks)
+    assert {case.proof for case in run.benchmarks} == {"replay"}, run.message
+    assert all(case.time_us >= case.params["length_us"] for case in run.benchmarks)
 
 
 def test_a_profile_names_the_kernels_and_their_launches(judge):
