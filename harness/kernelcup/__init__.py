@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kernelcup.api import Cause, Comparison, InputError, Judge, Mode, Options, Run, Verdict
+    from kernelcup.api import Cause, Comparison, InputError, Judge, Mode, Options, Run, Verdict, check
 
-__all__ = ["Cause", "Comparison", "InputError", "Judge", "Mode", "Options", "Run", "Verdict"]
+__all__ = ["Cause", "Comparison", "InputError", "Judge", "Mode", "Options", "Run", "Verdict", "check"]
 
 
 def __getattr__(name: str) -> Any:

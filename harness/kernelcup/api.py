@@ -1,14 +1,16 @@
 """Judging from Python. The command line is a user of this too."""
 
+import atexit
 import contextlib
+import functools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -34,7 +36,18 @@ from kernelcup.sweep.driver import Sweep
 from kernelcup.sweep.pool import LocalPool, Pool
 from kernelcup.sweep.requests import TaskChooser
 
-__all__ = ["Cause", "Comparison", "InputError", "Judge", "Mode", "Options", "Run", "UnsavedRun", "Verdict"]
+__all__ = [
+    "Cause",
+    "Comparison",
+    "InputError",
+    "Judge",
+    "Mode",
+    "Options",
+    "Run",
+    "UnsavedRun",
+    "Verdict",
+    "check",
+]
 
 Result = TypeVar("Result")
 TaskName = str | Path | Task
@@ -228,6 +241,39 @@ class Judge:
             if self._store is None and self._store_path:
                 self._store = Store(self._store_path, writing=True)
             return self._store
+
+
+def check(
+    mine: Callable[..., Any],
+    reference: Callable[..., Any],
+    inputs: Callable[..., Any],
+    options: Options = DEFAULTS,
+    *,
+    cases: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    backward: bool | Sequence[str] = False,
+    in_place: bool | Sequence[str] = False,
+    contiguous_only: bool = False,
+    skip: Sequence[str] = (),
+    device: str = "auto",
+) -> Run:
+    """Checks a function or a module against its reference on every case, and times both.
+
+    `inputs` takes a case's keys and returns the arguments. `cases` is a dict of lists, for every combination,
+    or a list of dicts. `backward` and `in_place` may name some inputs, and `skip` takes "ragged", "huge" and
+    "probes". The judge stays warm until the program ends.
+    """
+    from kernelcup.formats.functions.pickling import task_and_entry
+
+    settings = {"backward": backward, "in_place": in_place, "contiguous_only": contiguous_only, "skip": skip}
+    task, entry = task_and_entry(mine, reference, inputs, {} if cases is None else cases, **settings)
+    unranked = replace(options, mode=Mode.BENCHMARK) if options.mode is Mode.LEADERBOARD else options
+    return _warm_judge(device).run(entry, unranked, task=task)
+
+
+@functools.cache
+def _warm_judge(device: str) -> Judge:
+    atexit.register((judge := Judge(device=device)).close)
+    return judge
 
 
 def _judge_and_save(request: Request, store: Store | None, executor: Executor, caller: Caller) -> Run:

@@ -16,6 +16,7 @@ COMMANDS = {
     "tasks": ("catalog", "List the tasks, or describe one."),
     "starter": ("catalog", "Write a working entry to start from."),
     "new": ("tasks", "Write a small working task to start from."),
+    "check": ("checking", "Check a function against its reference, and time both."),
     "check-task": ("tasks", "Prove a task sound."),
     "compare": ("judging", "Time two entries side by side."),
     "sweep": ("sweeping", "Judge many entries."),

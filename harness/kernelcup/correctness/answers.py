@@ -15,11 +15,19 @@ Parts = dict[str, torch.Tensor]
 """An answer's tensors and numbers, by names such as `the output[1]`."""
 
 
+class Named(dict[str, Any]):
+    """An answer whose keys are whole names of its parts, such as `the gradient of x`."""
+
+
 class Gap(NamedTuple):
     """Both figures are infinite if either side holds a NaN."""
 
     rms: float
     worst: float
+
+
+def part_name(container: object, name: str, key: object) -> str:
+    return str(key) if isinstance(container, Named) else f"{name}[{key!r}]"
 
 
 def parts_of(answer: object, name: str = WHOLE) -> Parts:
@@ -28,16 +36,18 @@ def parts_of(answer: object, name: str = WHOLE) -> Parts:
         return {} if answer.dtype == torch.float4_e2m1fn_x2 else {name: answer.detach()}
     if isinstance(answer, int | float):
         return {name: torch.tensor(answer, dtype=torch.float64 if isinstance(answer, float) else None)}
-    nested = (parts_of(item, f"{name}[{key!r}]") for key, item in _items(answer))
+    nested = (parts_of(item, part_name(answer, name, key)) for key, item in _items(answer))
     return {name: part for parts in nested for name, part in parts.items()}
 
 
 def with_parts(answer: Any, changed: Mapping[str, torch.Tensor], name: str = WHOLE) -> Any:
-    if name in changed:
+    if name in changed and not isinstance(answer, Named):
         return changed[name] if isinstance(answer, torch.Tensor) else changed[name].item()
-    items = {key: with_parts(item, changed, f"{name}[{key!r}]") for key, item in _items(answer)}
+    items = {key: with_parts(item, changed, part_name(answer, name, key)) for key, item in _items(answer)}
     if isinstance(answer, tuple | list):
         return (tuple if isinstance(answer, tuple) else list)(items.values())
+    if isinstance(answer, Named):
+        return Named(items)
     return items if isinstance(answer, dict) else answer
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 
-from kernelcup.correctness.answers import WHOLE, is_integral, paired, pieces, with_parts
+from kernelcup.correctness.answers import WHOLE, is_integral, paired, part_name, pieces, with_parts
 from kernelcup.correctness.patterns import ErrorMap, unravel
 from kernelcup.model.failure import Cause
 from kernelcup.model.run import Accuracy, Mismatch, WrongElement
@@ -172,7 +172,7 @@ def _match(got: object, expected: object, tolerance: Tolerances, listed: int, na
     accuracy, objection = Accuracy(), None
     for key, got_part, expected_part in parts:
         own = tolerance if isinstance(tolerance, Tolerance | ByDtype) else tolerance[key]
-        match = _match(got_part, expected_part, own, listed, f"{name}[{key!r}]")
+        match = _match(got_part, expected_part, own, listed, part_name(expected, name, key))
         if not match.as_published:
             return match
         accuracy, objection = worst_accuracy(accuracy, match.accuracy), objection if match.passed else match

@@ -55,7 +55,7 @@ def outside_imports(entry: Entry, checkouts: Sequence[Path] = ()) -> OutsideImpo
     for name in sorted(filter(None, names - own - SUPPLIED - sys.stdlib_module_names - {"__main__"})):
         checked_out = PathFinder.find_spec(name, [str(folder) for folder in checkouts])
         places = _places(checked_out if checked_out and checked_out.origin else _find(name))
-        if place := next((place for place in places if not _holds_installed_packages(place.parent)), None):
+        if place := next((place for place in places if not holds_installed_packages(place.parent)), None):
             outside[name] = place
         elif not places and moves_the_path:
             outside[name] = None
@@ -82,7 +82,7 @@ def _places(spec: ModuleSpec | None) -> list[Path]:
     return [Path(name).resolve() for name in names if name and Path(name).exists()]
 
 
-def _holds_installed_packages(folder: Path) -> bool:
+def holds_installed_packages(folder: Path) -> bool:
     sites = [Path(name).resolve() for name in (*site.getsitepackages(), site.getusersitepackages())]
     # `pip install --target` fills any folder.
     return any(map(folder.is_relative_to, sites)) or any(folder.glob("*.dist-info"))

@@ -19,7 +19,7 @@ from kernelcup.judge.problem import Problem
 from kernelcup.judge.seeds import Seeds
 from kernelcup.judge.transfer import Transfer
 from kernelcup.model.failure import Cause, Failure, Rejection
-from kernelcup.model.run import Accuracy, CaseResult
+from kernelcup.model.run import Accuracy, CaseResult, Verdict
 from kernelcup.model.task import Case
 from kernelcup.protocol import calls
 from kernelcup.protocol.jobs import EntryResult, Job
@@ -39,6 +39,10 @@ OVERRUN = (
     "Overrun: the entry reads past an input. It is right only if the memory around its inputs holds zeros. "
     "Mask every load, even one whose values are then multiplied by zero."
 )
+
+
+class Refusal(Rejection):
+    """Comes from the judge's look at a call that has ended in order, so the worker could go on."""
 
 
 class Objection(NamedTuple):
@@ -74,9 +78,17 @@ class Candidate:
     def begin_case(self) -> None:
         self.accuracy, self._calls = Accuracy(), 0
         self._draws.clear()
+        if self._problem.task.judges_every_case:
+            self.worker.start_deadlines()
 
     def record(self, case: Case, result: CaseResult) -> None:
-        (self.result.tests if case.kind == "test" else self.result.benchmarks).append(result)
+        if case.kind == "test":
+            self.result.tests.append(result)
+        else:
+            self.result.benchmarks.append(replace(result, peak_memory_bytes=self.remarks.peak_memory_bytes))
+
+    def record_untimed(self, case: Case) -> None:
+        self.record(case, CaseResult(params=case.params, verdict=Verdict.ACCEPTED, accuracy=self.accuracy))
 
     def take_turn(self) -> None:
         """What goes wrong from now on is laid at this entry's door."""
@@ -132,6 +144,11 @@ class Candidate:
         filling = 0 if self.objection else zone_byte(case.number + self._calls)
         call, output = self._call(case, question, style, filling)
         match = self.check(question, output)
+        if match.passed:
+            inputs = self._problem.check_inputs(
+                question.data, lambda: self.transfer.inputs_now(call.prepared)
+            )
+            match = match if inputs.passed else inputs
         if not match.passed:
             self.failed_call = FailedCall(redraw, True, on_host(output) if self._job.dumps else None)
             del output
@@ -148,9 +165,10 @@ class Candidate:
 
     def refuse(self, failure: Failure, is_ours_alone: bool) -> None:
         """If only our rules refuse the entry, its job goes on under the format's own, to be comparable."""
+        is_ours_alone &= not self._problem.task.judges_every_case
         if not is_ours_alone or self._job.purpose not in ("score", "repeat") or self._job.dumps:
             self.result.as_published &= is_ours_alone
-            raise Rejection(failure.cause, failure.message, mismatch=failure.mismatch)
+            raise Refusal(failure.cause, failure.message, mismatch=failure.mismatch)
         self.objection = Objection(failure, copy.deepcopy(self.result))
 
     def needs_no_kernels(self, case: Case) -> bool:

@@ -5,7 +5,7 @@ import functools
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from kernelcup.cuda.programs import L2Flush
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.judge import capacity
-from kernelcup.judge.candidate import Candidate
+from kernelcup.judge.candidate import Candidate, Refusal
 from kernelcup.judge.problem import Problem
 from kernelcup.judge.replay import ReplayerClient
 from kernelcup.judge.seeds import Seeds, model_seed
 from kernelcup.judge.timing import Timing
 from kernelcup.judge.transfer import Transfer
 from kernelcup.model.failure import Cause, Failure, Rejection
-from kernelcup.model.run import CaseResult, Verdict
-from kernelcup.model.task import Case, Params
+from kernelcup.model.run import Verdict
+from kernelcup.model.task import TRIAL, Case, Params
 from kernelcup.protocol import calls
 from kernelcup.protocol.jobs import DUMP_PARTS, Finished, Job, Progress, Stage
 from kernelcup.protocol.worker_client import HEARTBEAT_S, WorkerClient
@@ -147,20 +147,51 @@ class JobRun:
         for case in self._job.cases:
             self._stage, self._case = "testing" if case.kind == "test" else "timing", case
             self._resources.memory.release_cached()
-            for candidate in self._candidates:
-                candidate.begin_case()
-                if (
-                    not candidate.objection
-                    and self._job.purpose != "baseline"
-                    and self._problem.ranks_nobody(case.params)
-                ):
-                    candidate.refuse(
-                        Failure(Cause.CONSTANT_ANSWER, CONSTANT_ANSWER, case), is_ours_alone=True
-                    )
-            (self._benchmark if case.kind == "benchmark" and self._job.method else self._test)(case)
+            if TRIAL in case.params:
+                self._try(case)
+            elif not self._current.result.settles(case):
+                with self._going_on(case):
+                    self._take(case)
             self._cases_done += 1
         for candidate in self._candidates:
             self._credit_kernels(candidate)
+
+    def _take(self, case: Case) -> None:
+        for candidate in self._candidates:
+            candidate.begin_case()
+            if (
+                not candidate.objection
+                and self._job.purpose != "baseline"
+                and self._problem.ranks_nobody(case.params)
+            ):
+                candidate.refuse(Failure(Cause.CONSTANT_ANSWER, CONSTANT_ANSWER, case), is_ours_alone=True)
+        (self._benchmark if case.kind == "benchmark" and self._job.method else self._test)(case)
+
+    def _try(self, case: Case) -> None:
+        """Each entry takes a trial by itself, since one may decline it and the other not."""
+        for candidate in self._candidates:
+            if not candidate.result.settles(case):
+                with self._going_on(case):
+                    candidate.begin_case()
+                    # The two calls differ in the poison around their inputs.
+                    candidate.call(case)
+                    candidate.call(case)
+                    candidate.record_untimed(case)
+
+    @contextlib.contextmanager
+    def _going_on(self, case: Case) -> Iterator[None]:
+        """Notes a failure instead of ending the job, where the task wants that and the worker can go on."""
+        try:
+            yield
+        except Rejection as rejection:
+            is_declined = rejection.failure.cause is Cause.DECLINED and TRIAL in case.params
+            is_alone = len(self._candidates) == 1 and not self._job.dumps and self._job.purpose != "baseline"
+            may_go_on = is_declined or (is_alone and isinstance(rejection, Refusal))
+            if not (may_go_on and self._problem.task.judges_every_case):
+                raise
+            failure = replace(rejection.failure, case=case, accuracy=self._current.accuracy)
+            self._current.result.failures.append(failure)
+            self._current.failed_call = None
 
     def _start(self) -> None:
         """The workers and the replayers all make their CUDA contexts at once."""
@@ -212,7 +243,7 @@ class JobRun:
 
     def _benchmark(self, case: Case) -> None:
         for candidate in self._candidates:
-            candidate.call(case)
+            candidate.call(case, "weighed" if self._problem.task.times_loops else "plain")
         self._probe(case)
         if any(candidate.result.stand_in for candidate in self._candidates):
             self._record_untimed(case)
@@ -248,8 +279,7 @@ class JobRun:
 
     def _record_untimed(self, case: Case) -> None:
         for candidate in self._candidates:
-            result = CaseResult(params=case.params, verdict=Verdict.ACCEPTED, accuracy=candidate.accuracy)
-            candidate.record(case, result)
+            candidate.record_untimed(case)
 
     def _give_turn(self, candidate: Candidate) -> None:
         self._current = candidate

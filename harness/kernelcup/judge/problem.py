@@ -19,7 +19,7 @@ from kernelcup.diagnosis.exceptions import explain_task_error
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.model.entry import lay_out
 from kernelcup.model.failure import Cause, Rejection
-from kernelcup.model.task import Params, Task
+from kernelcup.model.task import TRIAL, Params, Task
 from kernelcup.tensors.inputs import flatten_inputs, set_seed
 from kernelcup.tensors.poison import poison, watching_allocations
 
@@ -38,7 +38,7 @@ class Problem:
         self._seed_bits: int | None = None
         self._surveys: dict[str, Survey] = {}
         self.unfit_probes: frozenset[str] = frozenset()
-        lay_out(task.files, self._folder)
+        lay_out({**task.files, **task.assets}, self._folder)
         sys.path.insert(0, str(self._folder))
         torch.set_float32_matmul_precision("highest")
         with self._task_code("Importing reference.py"):
@@ -130,9 +130,17 @@ class Problem:
         with self._task_code("check_implementation"):
             return _as_match(self._module.check_implementation(data, output))
 
+    def check_inputs(self, before: Any, after: Callable[[], Any]) -> Match:
+        """Most tasks let an entry do as it likes with its inputs."""
+        if not hasattr(self._module, "check_inputs"):
+            return Match(True)
+        with self._task_code("check_inputs"):
+            return _as_match(self._module.check_inputs(before, after()))
+
     def survey(self, params: Params) -> Survey:
         if (key := repr(params)) not in self._surveys:
-            probes = [probe for probe in PROBES if self.task.probes and probe not in self.unfit_probes]
+            is_probed = self.task.probes and TRIAL not in params
+            probes = [probe for probe in PROBES if is_probed and probe not in self.unfit_probes]
             with self._task_code("ref_kernel"):
                 self._surveys[key] = survey_case(self, params, probes) if self.has_reference else Survey()
         return self._surveys[key]
@@ -140,7 +148,9 @@ class Problem:
     def ranks_nobody(self, params: Params) -> bool:
         """One case may well have a constant answer, as an empty batch does. All of them may not."""
         tests, benchmarks = self.task.cases(self.device.type == "cuda")
-        return all(self.survey(case).is_constant for case in [params, *tests, *benchmarks])
+        return all(
+            self.survey(case).is_constant for case in [params, *tests, *benchmarks] if TRIAL not in case
+        )
 
     def judge(self, question: Question, output: object, as_published: bool = False) -> Match:
         """A hand-written checker's refusal stands only if the reference gets past it."""

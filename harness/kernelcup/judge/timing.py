@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from kernelcup.cuda.abilities import speed_of_light, timer_tick_us
 from kernelcup.judge.candidate import Candidate
 from kernelcup.judge.clock import end_to_end_us, measure_overhead, whole_call_us
+from kernelcup.judge.loops import Loop
 from kernelcup.judge.problem import Problem
 from kernelcup.judge.replay import NotReplayable, Replay, ReplayerClient
 from kernelcup.model.failure import Cause, Rejection
@@ -29,6 +30,8 @@ IMPOSSIBLE_SHARE_OF_FLOOR = 1 / 10
 SHORTEST_KERNEL_US = 0.1
 # CUPTI drops a record now and then, so a profile is the fullest of a few traces.
 TRACES = 3
+# A loop needs no inputs drawn and checked, so there can be this many in the place of one whole call.
+LOOPS_FOR_A_CALL = 3
 
 
 class Plan(NamedTuple):
@@ -82,7 +85,7 @@ class Timing:
         """This must come before any entry is loaded."""
         for replayer in self._replayers.values():
             replayer.await_start()
-        if self._light and self.overhead is None:
+        if self._light and self.overhead is None and not self._problem.task.times_loops:
             self.overhead = measure_overhead(self._candidates[0].transfer)
 
     def time(self, case: Case) -> None:
@@ -108,21 +111,35 @@ class Timing:
     def _sample_end_to_end(self, case: Case, plan: Plan, started_s: float) -> dict[Candidate, list[float]]:
         """These calls also warm the entry up. Without a GPU they are left out, since every sample is one."""
         times_us: dict[Candidate, list[float]] = {candidate: [] for candidate in self._candidates}
-        if self.overhead:
-            for turns in in_turns(self._candidates, plan.end_to_end_samples):
+        if self._light:
+            timers = {candidate: self._end_to_end_timer(candidate, case) for candidate in self._candidates}
+            rounds = plan.end_to_end_samples * (LOOPS_FOR_A_CALL if self._problem.task.times_loops else 1)
+            for turns in in_turns(self._candidates, rounds):
                 for candidate in turns:
-                    times_us[candidate].append(end_to_end_us(candidate.call(case), self.overhead))
+                    times_us[candidate].append(timers[candidate]())
                 if time.monotonic() - started_s > plan.limit_s / 3:
                     break
         return times_us
 
+    def _end_to_end_timer(self, candidate: Candidate, case: Case) -> Callable[[], float]:
+        if self._problem.task.times_loops:
+            return Loop(candidate, case, on_gpu=True).call_us
+        overhead = self.overhead
+        assert overhead is not None
+        return lambda: end_to_end_us(candidate.call(case), overhead)
+
+    def _clock_timer(self, candidate: Candidate, case: Case) -> Callable[[], float]:
+        if self._problem.task.times_loops:
+            return Loop(candidate, case, on_gpu=self._light is not None).call_us
+        peak_bytes_per_s = self._light.bytes_per_s if self._light else math.inf
+        return lambda: whole_call_us(candidate.call(case), peak_bytes_per_s)
+
     def _series(self, candidate: Candidate, case: Case, end_to_end_us: list[float]) -> "Series":
         """A case is replayed wherever the machine's self-test has shown that it can be."""
-        peak_bytes_per_s = self._light.bytes_per_s if self._light else math.inf
         replayer = self._replayers.get(candidate)
         return Series(
             Replay(candidate, case, replayer, self._memory) if replayer else None,
-            lambda: whole_call_us(candidate.call(case), peak_bytes_per_s),
+            self._clock_timer(candidate, case),
             end_to_end_us,
             self._job.cannot_replay,
         )

@@ -12,7 +12,7 @@ from kernelcup.protocol import calls
 from kernelcup.protocol.layout import Layout
 from kernelcup.protocol.worker_client import WorkerClient
 from kernelcup.tensors import packing
-from kernelcup.tensors.inputs import flatten_inputs
+from kernelcup.tensors.inputs import flatten_inputs, restore_inputs
 from kernelcup.tensors.memory import Memory, whole_pages
 from kernelcup.tensors.outputs import restore_output
 
@@ -85,6 +85,12 @@ class Transfer:
         input_zones.check_zones(
             prepared.arguments.layout, self._boxes["inbox"][prepared.inbox_offset :], self._zone_byte
         )
+
+    def inputs_now(self, prepared: calls.Prepare) -> object:
+        """As the entry has left them. They are valid until the next call."""
+        layout = prepared.arguments.layout
+        storages = packing.split(layout, self._boxes["inbox"], prepared.inbox_offset)
+        return restore_inputs(prepared.arguments.pickled, packing.unpack(layout, storages))
 
     def unpack(self, returned: calls.Returned, buffer: torch.Tensor | None = None) -> object:
         """The fetched output, which is valid until the next call, or a like one from another buffer."""

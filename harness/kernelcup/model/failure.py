@@ -21,6 +21,7 @@ class Cause(StrEnum):
 
     WRONG_VALUES = "wrong_values", Verdict.WRONG_ANSWER
     DIFFERENT_FUNCTION = "different_function", Verdict.WRONG_ANSWER
+    CHANGED_INPUT = "changed_input", Verdict.WRONG_ANSWER
     WRONG_SHAPE = "wrong_shape", Verdict.WRONG_ANSWER
     WRONG_DTYPE = "wrong_dtype", Verdict.WRONG_ANSWER
     WRONG_DEVICE = "wrong_device", Verdict.WRONG_ANSWER
@@ -52,6 +53,7 @@ class Cause(StrEnum):
     CASE_TOO_LARGE = "case_too_large", Verdict.UNSUPPORTED
     NO_SANDBOX = "no_sandbox", Verdict.UNSUPPORTED
     UNSUPPORTED_TASK = "unsupported_task", Verdict.UNSUPPORTED
+    DECLINED = "declined", Verdict.UNSUPPORTED
 
     UNKNOWN_TASK = "unknown_task", Verdict.TASK_ERROR
     TASK_FAILED = "task_failed", Verdict.TASK_ERROR

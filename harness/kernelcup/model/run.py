@@ -1,7 +1,7 @@
 """The one result type."""
 
 from enum import StrEnum
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
@@ -10,6 +10,9 @@ from kernelcup.model.entry import Entry
 from kernelcup.model.profile import Profile
 from kernelcup.model.submission import Submission
 from kernelcup.model.task import Params
+
+if TYPE_CHECKING:
+    from kernelcup.report.scaling import Plot
 
 RUN_FORMAT = 1
 NO_DEVICE = "none"
@@ -103,11 +106,18 @@ class Location(Struct, frozen=True):
 class CaseResult(Struct, frozen=True, kw_only=True):
     params: Params
     verdict: Verdict
+    cause: str | None = None
+    message: str = ""
+    """These two are set in the check of a function, where many cases may fail."""
     accuracy: Accuracy = Accuracy()
     time_us: float | None = None
+    backward_us: float | None = None
+    """For a case with a backward pass: `time_us`, less that of the forward pass alone."""
     interval_us: tuple[float, float] | None = None
     """Holds the true median with 95% confidence."""
     end_to_end_us: float | None = None
+    peak_memory_bytes: int | None = None
+    """The most that a call holds at once in torch's allocator, with its output and without its inputs."""
     proof: Proof | None = None
     """What vouches for `time_us`. None for a timer in the entry's own process."""
     not_replayed: str | None = None
@@ -197,6 +207,29 @@ class Run(Struct, frozen=True, kw_only=True):
         """A run of release 0.1 is its own submission."""
         force_setattr(self, "submission", self.submission or self.id)
         force_setattr(self, "received", self.received or self.created)
+
+    def raise_if_rejected(self) -> None:
+        """Raises `AssertionError` with the whole table. A run that was not judged has not passed."""
+        __tracebackhide__ = True
+        if self.verdict is not Verdict.ACCEPTED:
+            raise AssertionError(f"{self.verdict}: {self.headline}\n\n{self}")
+
+    # Python and notebooks ask the object itself how it looks, so the model has to call upwards for that.
+    def __str__(self) -> str:
+        from kernelcup.report.checks import check_text
+
+        return check_text(self)
+
+    def _repr_mimebundle_(self, **wishes: object) -> dict[str, str]:
+        from kernelcup.report.checks import check_html
+
+        return {"text/plain": str(self), "text/html": check_html(self)}
+
+    def plot(self, size: str | None = None) -> "Plot":
+        """Time against that key of the cases, beside the reference's."""
+        from kernelcup.report.scaling import plot
+
+        return plot(self, size)
 
     def as_submission(self) -> Submission:
         entry = replace(self.entry, author=self.author)

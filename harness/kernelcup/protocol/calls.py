@@ -16,13 +16,16 @@ MAX_MESSAGE_CHARACTERS = 8_000
 MAX_HEADLINE_CHARACTERS = 300
 
 Box = Literal["inbox", "outbox"]
-Style = Literal["plain", "recorded", "traced", "hollow"]
-"""A recorded call leaves a tape, and a traced one a profile. A hollow one skips interpreted kernels."""
+Style = Literal["plain", "recorded", "traced", "hollow", "weighed", "kept"]
+"""A recorded call leaves a tape, and a traced one a profile. A hollow one skips interpreted kernels.
+
+A weighed or recorded call reports its peak memory. The inputs of a kept one stay for `Repeat`.
+"""
 # Only a worker can know these. With any other cause, an entry would be choosing its own verdict.
 WORKER_CAUSES = frozenset({
     Cause.WRONG_STRUCTURE, Cause.IMPORT_FAILED, Cause.BUILD_FAILED, Cause.NO_ENTRY_POINT, Cause.EXCEPTION,
     Cause.GPU_MEMORY, Cause.HOST_MEMORY, Cause.MISSING_HARDWARE, Cause.MISSING_SOFTWARE,
-    Cause.OUT_OF_BOUNDS, Cause.INTERPRETER_GAP,
+    Cause.OUT_OF_BOUNDS, Cause.INTERPRETER_GAP, Cause.DECLINED,
 })  # fmt: skip
 
 
@@ -71,6 +74,12 @@ class Go(Message, frozen=True):
     pass
 
 
+class Repeat(Message, frozen=True):
+    """Asks for so many more calls on the inputs that were kept, and for none of their outputs."""
+
+    count: int
+
+
 class SendTape(Message, frozen=True):
     """Asks for the tape of the recorded call: pieces and then `TapeSent`, or `NoTape`."""
 
@@ -102,6 +111,10 @@ class Armed(Message, frozen=True):
     pass
 
 
+class Repeated(Message, frozen=True):
+    pass
+
+
 class Building(Message, frozen=True):
     active: bool
 
@@ -129,6 +142,7 @@ class Remarks(Struct, frozen=True):
     skipped_tuning: bool = False
     skipped_kernels: bool = False
     has_built: bool = False
+    peak_memory_bytes: Count | None = None
     failed_build: Annotated[str, Meta(max_length=MAX_HEADLINE_CHARACTERS)] | None = None
     """The error of a build that failed. Since the call returned, the entry must have caught it."""
     failed_launch: Failed | None = None
@@ -158,6 +172,8 @@ class Saved(Message, frozen=True):
     pass
 
 
-Request = Start | Load | Map | Prepare | Go | SendTape | Save | Prebuild
+Request = Start | Load | Map | Prepare | Go | Repeat | SendTape | Save | Prebuild
 TapeReply = TapePiece | TapeSent | NoTape | Saved
-Reply = Started | Loaded | Armed | Building | Interpreting | Overflow | Returned | TapeReply | Failed
+Reply = (
+    Started | Loaded | Armed | Building | Interpreting | Overflow | Returned | Repeated | TapeReply | Failed
+)

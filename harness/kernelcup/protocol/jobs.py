@@ -8,7 +8,7 @@ from kernelcup.model.entry import Entry
 from kernelcup.model.failure import Cause, Failure
 from kernelcup.model.profile import Activity
 from kernelcup.model.run import CaseResult, ProbeOutcome, TimingMethod
-from kernelcup.model.task import Case, Params, Task, describe_params
+from kernelcup.model.task import TRIAL, Case, Params, Task, describe_params
 from kernelcup.protocol.calls import Arguments, Message
 
 Purpose = Literal["score", "repeat", "baseline", "compare", "profile", "one call"]
@@ -84,6 +84,8 @@ class EntryResult(Struct, kw_only=True):
 
     tests: list[CaseResult] = []
     benchmarks: list[CaseResult] = []
+    failures: list[Failure] = []
+    """Those after which the job went on."""
     profile: list[Activity] = []
     stand_in: str | None = None
     skipped_tuning: bool = False
@@ -92,6 +94,11 @@ class EntryResult(Struct, kw_only=True):
     own_kernel_share: float | None = None
     """Without a GPU this is 0 if no kernel of the entry's own had a part in its answer, and else unknown."""
     notes: list[str] = []
+
+    def settles(self, case: Case) -> bool:
+        """Whether a failure makes a case needless. An entry that fails a given case would fail trials too."""
+        failed = [f.case.params for f in self.failures if f.case and TRIAL not in f.case.params]
+        return bool(failed) if TRIAL in case.params else case.params in failed
 
 
 class Finished(Struct, frozen=True, tag=True, kw_only=True):

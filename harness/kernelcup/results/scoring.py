@@ -14,6 +14,7 @@ from kernelcup.model.statistics import Estimate, score, score_estimate
 from kernelcup.model.submission import Submission, new_id, now
 from kernelcup.model.task import RankingBy
 from kernelcup.protocol.jobs import EntryResult, Finished, Job
+from kernelcup.results.every_case import every_case
 from kernelcup.results.notes import notes_on
 
 REFUSED_AS_PUBLISHED = (
@@ -39,7 +40,12 @@ def make_run(request: Request, report: JobReport, index: int = 0) -> Run:
     finished, failure = report.finished, report.finished.failure
     result = finished.results[index] if finished.results else EntryResult()
     cases = {"test": tuple(result.tests), "benchmark": tuple(result.benchmarks)}
-    if failure and finished.results:
+    notes: list[str] = []
+    if task.judges_every_case:
+        failure, cases["test"], cases["benchmark"], notes = every_case(
+            task, report.job.cases, result, failure
+        )
+    elif failure and finished.results:
         # An entry that did not load fails its first case.
         case = failure.case or report.job.cases[0]
         cases[case.kind] += (
@@ -62,14 +68,14 @@ def make_run(request: Request, report: JobReport, index: int = 0) -> Run:
         uncertainty_us=total.high - total.value if total else None,
         speed_of_light=score(floors_us, task.ranking_by) / total.value if total and has_floor else None,
         own_kernel_share=None if failure else _own_kernel_share(result),
-        as_published=_as_published(failure, result),
+        as_published=None if task.judges_every_case else _as_published(failure, result),
         probes={**result.probes, **dict.fromkeys(report.job.unfit_probes, "skipped")},
         ranked=total is not None and choices.mode is Mode.LEADERBOARD and not choices.is_altered,
         seed=report.job.seed,
         tests=cases["test"],
         benchmarks=cases["benchmark"],
         profile=make_profile(result.profile) if result.profile else None,
-        notes=tuple(notes_on(task, submission.entry, result, environment, report.on_gpu)),
+        notes=(*notes_on(task, submission.entry, result, environment, report.on_gpu), *notes),
         output=report.outputs[index],
         duration_s=report.duration_s,
         environment=environment,
@@ -113,10 +119,14 @@ def lent_run(run: Run, submission: Submission, choices: Choices) -> Run:
 
 
 def with_baseline(run: Run, times_us: list[float], ranking_by: RankingBy) -> Run:
-    assert run.score_us is not None
-    cases = zip(run.benchmarks, times_us, strict=True)
-    benchmarks = tuple(replace(case, baseline_us=time_us) for case, time_us in cases)
-    return replace(run, benchmarks=benchmarks, speedup=score(times_us, ranking_by) / run.score_us)
+    """There is a time for each benchmark that the run has timed."""
+    times = iter(times_us)
+    benchmarks = tuple(
+        replace(case, baseline_us=next(times)) if case.time_us else case for case in run.benchmarks
+    )
+    return replace(
+        run, benchmarks=benchmarks, speedup=run.score_us and score(times_us, ranking_by) / run.score_us
+    )
 
 
 def _identity(submission: Submission, choices: Choices) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The jobs that make up a run, a comparison and a task's check."""
 
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -11,12 +12,13 @@ from kernelcup.model.options import Choices, Limits, Request
 from kernelcup.model.run import Mode, Run
 from kernelcup.model.task import Case, Params, Task
 from kernelcup.protocol import jobs
-from kernelcup.results.scoring import make_run, run_as_published, with_baseline
+from kernelcup.results.scoring import JobReport, make_run, run_as_published, with_baseline
 from kernelcup.results.soundness import Soundness
 from kernelcup.runner.baselines import BaselineTimes
 from kernelcup.runner.dumps import Dump
 from kernelcup.runner.executor import Executor
 from kernelcup.runner.judges import Caller
+from kernelcup.runner.resuming import to_the_last_case
 
 # The seed is fixed, so that a task gets the same answer every time.
 AUDIT_SEED = 0
@@ -27,18 +29,26 @@ def judge_one(request: Request, executor: Executor, caller: Caller) -> Run:
     is_profile = choices.mode is Mode.PROFILE
     purpose: jobs.Purpose = "profile" if is_profile else "score" if choices.seed is None else "repeat"
     cases = choices.cases(task, executor.device.is_gpu)
-    execute = partial(executor.execute, task, [submission.entry], cases, purpose, choices, limits, caller)
+
+    def execute(
+        cases: list[Case], dump_files: Sequence[BinaryIO] = (), seed: int | None = choices.seed
+    ) -> JobReport:
+        seeded = replace(choices, seed=seed)
+        return executor.execute(task, [submission.entry], cases, purpose, seeded, limits, caller, dump_files)
+
     if limits.dump_folder is None:
-        run = make_run(request, report := execute())
+        report = to_the_last_case(execute, cases) if task.judges_every_case else execute(cases)
+        run = make_run(request, report)
     else:
         with Dump(Path(limits.dump_folder)) as dump:
-            run = make_run(request, report := execute(dump.files))
+            run = make_run(request, report := execute(cases, dump.files))
             if run.cause and run.verdict.is_judgement:
                 error = report.finished.dump_error
                 return _noting(
                     run, f"The failing call could not be dumped. {error}" if error else dump.keep()
                 )
-    if run.score_us and not is_profile:
+    has_times = task.judges_every_case and any(case.time_us for case in run.benchmarks)
+    if (run.score_us or has_times) and not is_profile:
         run = _beside_baseline(run, request, executor, caller)
         return replace(run, speedup_as_published=run.speedup if run.as_published else None)
     if (published := run_as_published(request, report)).score_us:
@@ -111,15 +121,17 @@ def _beside_baseline(run: Run, request: Request, executor: Executor, caller: Cal
     if run.entry.digest == task.baseline.digest and not choices.variables:
         known.add(run.benchmarks)
     cases = choices.cases(task, executor.device.is_gpu)
-    if missing := [case for case in cases if case.kind == "benchmark" and known.get(case.params) is None]:
+    numbered = {number: case for number, case in enumerate(run.benchmarks, 1) if case.time_us}
+    unknown = [case.params for case in numbered.values() if known.get(case.params) is None]
+    if missing := [case for case in cases if case.kind == "benchmark" and case.params in unknown]:
         # What was set for the entry is not meant for the baseline.
         plain = Choices(mode=choices.mode), Limits(require_sandbox=limits.require_sandbox)
         finished = executor.execute(task, [task.baseline], missing, "baseline", *plain, caller).finished
         if failure := finished.failure:
             return _noting(run, f"The baseline could not be timed ({failure.verdict}). {failure}")
         known.add(finished.results[0].benchmarks)
-    timed = [known.get(case.params) for case in run.benchmarks]
-    for number, (case, baseline) in enumerate(zip(run.benchmarks, timed, strict=True), 1):
+    timed = [known.get(case.params) for case in numbered.values()]
+    for (number, case), baseline in zip(numbered.items(), timed, strict=True):
         if baseline is None:
             return run
         if baseline.not_replayed and case.proof == "replay":

@@ -238,5 +238,6 @@ def environment_for(device: Device) -> dict[str, str]:
         )
         environment |= dict.fromkeys(("TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST"), architecture)
     else:
-        environment["TRITON_INTERPRET"] = "1"
+        # The profiler that weighs a call would warn of each older tensor that the call frees.
+        environment |= {"TRITON_INTERPRET": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     return environment

@@ -31,7 +31,7 @@ class Adapter(Protocol):
     entry_point: str
     """What an entry must define, in words."""
 
-    def kernel_in(self, module: object, seed: int, device: str) -> Kernel | None: ...
+    def kernel_in(self, module: object, function: str | None, seed: int, device: str) -> Kernel | None: ...
 
     def inputs_without_memory(self) -> object: ...
 
@@ -63,7 +63,7 @@ def load_kernel(
         module = _build_with_tvm_ffi(entry, folder)
 
     device = "meta" if is_prebuild else "cuda" if can_build_cuda else "cpu"
-    if adapter and (adapted := adapter.kernel_in(module, model_seed, device)):
+    if adapter and (adapted := adapter.kernel_in(module, entry.function, model_seed, device)):
         return adapted
     if entry.function is None and callable(kernel := getattr(module, "custom_kernel", None)):
         return kernel  # type: ignore[no-any-return]

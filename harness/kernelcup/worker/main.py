@@ -13,6 +13,7 @@ from kernelcup.cuda.record.taping import Taping, skip_addresses
 from kernelcup.cuda.tape import Span
 from kernelcup.diagnosis.exceptions import explain
 from kernelcup.model.entry import lay_out
+from kernelcup.model.failure import Cause
 from kernelcup.model.profile import Activity
 from kernelcup.protocol import calls
 from kernelcup.protocol.channel import Channel, ChannelClosed
@@ -76,6 +77,7 @@ class Worker:
         self._kernel: Kernel = _echo
         self._observer = Observer(self._memory, sources, channel.send)
         self._trace: list[Activity] = []
+        self._kept: object = None
         self._taping: Taping | None = None
         try:
             self._taping = Taping() if start.records else None
@@ -92,8 +94,9 @@ class Worker:
                 raise
             except BaseException as error:
                 # After a fault on the GPU this context is useless, so a worker never outlives a failure.
-                self._channel.send(self._explain(error, loading=isinstance(request, calls.Load)))
-                return
+                self._channel.send(failed := self._explain(error, loading=isinstance(request, calls.Load)))
+                if failed.cause is not Cause.DECLINED:
+                    return
 
     def _explain(self, error: BaseException, loading: bool) -> calls.Failed:
         return explain(error, self._sources, self._on_gpu, loading)
@@ -110,6 +113,11 @@ class Worker:
                 self._load(request)
             case calls.Prepare():
                 self._call(request)
+            case calls.Repeat():
+                for _ in range(request.count):
+                    self._kernel(self._kept)
+                    self._memory.synchronize()
+                self._channel.send(calls.Repeated())
             case calls.SendTape():
                 assert self._taping is not None
                 boxes = [Span(box.data_ptr(), box.numel()) for box in self._boxes.values()]
@@ -149,12 +157,15 @@ class Worker:
         ]
         host_copies = [pair for pair in zip(storages, shared, strict=True) if pair[0] is not pair[1]]
         data = restore_inputs(request.arguments.pickled, unpack(layout, storages))
+        self._kept = data if request.style == "kept" else None
 
         self._channel.send(calls.Armed())
         self._receive()
         for on_host, on_device in host_copies:
             on_host.copy_(on_device)
-        self._hand_over(*self._answer(request, data))
+        with self._observer.weighing(request):
+            answer = self._answer(request, data)
+        self._hand_over(*answer)
 
     def _answer(self, request: calls.Prepare, data: object) -> tuple[Node, Packing]:
         if request.style == "recorded":

@@ -19,6 +19,7 @@ from kernelcup.protocol import calls
 from kernelcup.tensors.memory import Memory
 from kernelcup.tensors.untraced import untraced
 from kernelcup.worker.allocation_zones import AllocationZones
+from kernelcup.worker.weighing import weighing
 
 SIGN_OF_LIFE_S = 0.1
 
@@ -48,6 +49,11 @@ class Observer:
         self._launch_errors.collect()
         error = self._launch_errors.take()
         self._remark(failed_launch=error and explain_launch(error, self._sources))
+
+    def weighing(self, call: calls.Prepare) -> contextlib.AbstractContextManager[None]:
+        if call.style not in ("weighed", "recorded"):
+            return contextlib.nullcontext()
+        return weighing(self._on_gpu, lambda nbytes: self._remark(peak_memory_bytes=nbytes))
 
     def on_built(self, error: Exception | None) -> None:
         # The autotuner itself catches these errors, to pass over a configuration that does not fit.

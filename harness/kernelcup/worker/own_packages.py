@@ -14,27 +14,34 @@ from kernelcup.model.entry import Entry, lay_out
 def import_library(entry: Entry, folder: Path) -> ModuleType:
     assert entry.module
     lay_out(entry.assets, folder)
-    root = folder / entry.import_root
-    own = {entry.module.partition(".")[0], *(module.name for module in pkgutil.iter_modules([str(root)]))}
+    prefer_own_modules(folder / entry.import_root, entry.module)
+    return importlib.import_module(entry.module)
+
+
+def prefer_own_modules(root: Path, main: str) -> None:
+    """From now on `main`, and all that lies in `root`, is imported from there."""
+    own = {main.partition(".")[0], *(module.name for module in pkgutil.iter_modules([str(root)]))}
+    for finder in sys.meta_path:
+        if isinstance(finder, _OwnFinder) and finder.root == root:
+            own -= finder.names
     for name in [name for name in sys.modules if name.partition(".")[0] in own]:
         del sys.modules[name]
     # For the processes that it starts, such as torch.compile's.
     sys.path.insert(0, str(root))
     # An editable install has a finder of its own, which may come before the path or fill the gaps in it.
     sys.meta_path.insert(0, _OwnFinder(root, own))
-    return importlib.import_module(entry.module)
 
 
 class _OwnFinder:
     def __init__(self, root: Path, names: set[str]) -> None:
-        self._root, self._names = root, names
+        self.root, self.names = root, names
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] not in self._names:
+        if name.partition(".")[0] not in self.names:
             return None
-        spec = PathFinder.find_spec(name, path or [str(self._root)])
+        spec = PathFinder.find_spec(name, path or [str(self.root)])
         if spec is None:
             raise ModuleNotFoundError(f"No module named '{name}' among the entry's files", name=name)
         if spec.submodule_search_locations:

@@ -83,14 +83,16 @@ class Subject:
             parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
         except ValueError:
             return []
-        return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        return [
+            parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        ]
 
     def prepare(self, case: Params) -> None:
-        if inspect.isclass(self._given):
+        if isinstance(self._given, type):
             names = inspect.signature(self._given).parameters
             if (settings := {key: case[key] for key in case if key in names}) != self._built_from:
                 set_seed(0)
-                self._adopt(self._given(**settings).to(device()))
+                self._adopt(self._given(**settings))
                 self._built_from, self._dtype = settings, None
         if (dtype := case.get("dtype")) != self._dtype:
             self._dtype = dtype
@@ -120,11 +122,12 @@ class FunctionAdapter:
     names: dict[str, Any] = {}  # noqa: RUF012
     entry_point = "`custom_kernel(*inputs)`"
 
-    def kernel_in(self, module: object, name: str | None, seed: int, device: str) -> Callable[[Call], Answer] | None:
-        function = getattr(module, name or "custom_kernel", None)
-        if not callable(function):
+    def kernel_in(
+        self, module: object, function: str | None, seed: int, device: str
+    ) -> Callable[[Call], Answer] | None:
+        if not callable(found := getattr(module, function or "custom_kernel", None)):
             return None
-        subject = as_subject(function)
+        subject = as_subject(found)
         # A loop that is timed repeats one call, and should not pay for binding it again.
         bound = weakref.WeakKeyDictionary[Call, Callable[[], Answer]]()
 
@@ -243,7 +246,9 @@ def _leaf(subject: Subject, name: str, tensor: torch.Tensor, requires_grad: bool
         return tensor.detach().requires_grad_(requires_grad)
     parameter = subject.parameters.get(name)
     if parameter is None or parameter.shape != tensor.shape:
-        message = f"The reference has {name} of shape {list(tensor.shape)}, and the function has none like it."
+        message = (
+            f"The reference has {name} of shape {list(tensor.shape)}, and the function has none like it."
+        )
         raise Rejection(Cause.WRONG_STRUCTURE, message)
     parameter.data = tensor
     return parameter.requires_grad_(requires_grad)
@@ -253,16 +258,21 @@ def _unless_refused(subject: Subject, call: Call) -> Answer:
     """To raise an error on a size that nobody asked for is no bug. To be silently wrong on it is one."""
     try:
         if repetition := call.repetition:
-            return last_blocks(bind(subject, repeated(call, repetition.repeated, repetition.times))(), repetition)
+            return last_blocks(
+                bind(subject, repeated(call, repetition.repeated, repetition.times))(), repetition
+            )
         return bind(subject, call)()
     except Rejection:
         raise
     except Exception as error:
-        reason = "the card has no room" if is_out_of_memory(error) else f"it raises {headline_of(error)}"
+        reason = "The card has no room." if is_out_of_memory(error) else f"It raises {headline_of(error)}"
     finally:
         if torch.cuda.is_initialized():
             # After a fault in a kernel, this raises in the refusal's place.
             torch.cuda.synchronize()
+            if call.repetition:
+                # The judge needs room again before this worker's next case begins.
+                torch.cuda.empty_cache()
     raise Rejection(Cause.DECLINED, reason)
 
 

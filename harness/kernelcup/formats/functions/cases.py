@@ -20,17 +20,20 @@ LEAST_SIZE = 8
 # The judge hands these two to `inputs` itself, and the other two are its own.
 RESERVED_KEYS = ("seed", "device", PASS, TRIAL)
 
-ROWS_APART, TRANSPOSED, RAGGED, TRIMMED, HUGE = "rows apart", "transposed", "ragged", "trimmed", "huge"
-_STRIDES = "Follow the strides, or call `.contiguous()`. If it takes only contiguous inputs, set `contiguous_only`."
-_TILES = "Mask the last tile, or raise an error for such a size. `skip=[\"ragged\"]` leaves this trial out."
+ROWS_APART, TRANSPOSED = "rows apart", "transposed"
+RAGGED, TRIMMED, HUGE = "odd size", "odd shapes", "over 2**31 elements"
+_STRIDES = (
+    "Follow the strides, or call `.contiguous()`. If it takes only contiguous inputs, set `contiguous_only`."
+)
+_TILES = 'Mask the last tile, or raise an error for such a size. `skip=["ragged"]` leaves this trial out.'
 TRIAL_HINTS = {
     ROWS_APART: f"In this trial the inputs have gaps between their rows. {_STRIDES}",
     TRANSPOSED: f"In this trial the inputs' last axis is not contiguous. {_STRIDES}",
     RAGGED: f"In this trial a size is odd, and so no multiple of any tile. {_TILES}",
     TRIMMED: f"In this trial each axis is one shorter than given, and so no multiple of any tile. {_TILES}",
     HUGE: (
-        "In this trial the inputs are repeated until a tensor has over 2**31 elements. Compute offsets in int64, "
-        "or raise an error for such a size. `skip=[\"huge\"]` leaves this trial out."
+        "In this trial the inputs are repeated until a tensor has over 2**31 elements. Compute offsets in "
+        'int64, or raise an error for such a size. `skip=["huge"]` leaves this trial out.'
     ),
 }
 
@@ -68,7 +71,7 @@ def tests_and_benchmarks(operator: Operator) -> tuple[list[Params], list[Params]
     passes: list[Params] = [{}, {PASS: "backward"}] if operator.backward else [{}]
     benchmarks = [case | one_pass for case in given for one_pass in passes]
     trials = [trial | passes[-1] for group in _by_code_path(given) for trial in _trials(group, operator)]
-    if HUGE not in operator.skip:
+    if "huge" not in operator.skip:
         # The forward pass is tried alone too, since it fits on cards where both together do not.
         roomiest = max(given, key=lambda case: (_has_narrow_floats(case), math.prod(_sizes(case))))
         trials += [roomiest | {TRIAL: HUGE} | one_pass for one_pass in passes]
@@ -80,7 +83,7 @@ def _trials(group: list[Params], operator: Operator) -> Iterator[Params]:
     case = min(group, key=lambda case: (sum(n < LEAST_SIZE for n in _sizes(case)), math.prod(_sizes(case))))
     if not operator.contiguous_only:
         yield from (case | {TRIAL: layout} for layout in (ROWS_APART, TRANSPOSED))
-    if RAGGED in operator.skip:
+    if "ragged" in operator.skip:
         return
     if not _sizes(case):
         yield case | {TRIAL: TRIMMED}

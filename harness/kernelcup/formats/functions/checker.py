@@ -74,7 +74,9 @@ class FunctionProblem:
         """It works on copies, since it may write to them."""
         answer = bind(self._reference, _copied(call))()
         if call.repetition:
-            return {name: part for name, part in parts_of(Named(answer)).items() if name in call.repetition.parts}
+            return {
+                name: part for name, part in parts_of(Named(answer)).items() if name in call.repetition.parts
+            }
         return answer
 
     def check_inputs(self, before: Call, after: Call) -> Match:
@@ -107,11 +109,13 @@ class FunctionProblem:
             if TRIAL not in params or isinstance(error, Rejection):
                 raise
             reason = f"`inputs` or the reference raises {headline_of(error)}"
-            raise Rejection(Cause.DECLINED, "there is no room" if is_out_of_memory(error) else reason) from None
+            raise Rejection(
+                Cause.DECLINED, "The card has no room." if is_out_of_memory(error) else reason
+            ) from None
 
     def _plan(self, params: Params) -> Plan:
         if params.get(TRIAL) == cases.HUGE and device() == "cpu":
-            raise Rejection(Cause.DECLINED, "that takes a GPU")
+            raise Rejection(Cause.DECLINED, "It takes a GPU.")
         plan = self._plan_forward(params)
         if PASS in params:
             plan.fields["differentiated"] = self._with_a_gradient(self._draw(params, 0, plan))
@@ -152,7 +156,10 @@ class FunctionProblem:
         once, thrice = self.ref_kernel(call), self.ref_kernel(replace(call, tensors=call.tensors | tripled))
 
         def is_real(name: str) -> bool:
-            return once[name] is not None and not size_of(once[name]) < gap(3 * once[name], thrice[name]).rms < torch.inf
+            return (
+                once[name] is not None
+                and not size_of(once[name]) < gap(3 * once[name], thrice[name]).rms < torch.inf
+            )
 
         if not (names := tuple(name for name in call.differentiated if is_real(gradient_name(name)))):
             raise BrokenReference("`backward` is set, and the reference gives no input a gradient")
@@ -168,7 +175,9 @@ class FunctionProblem:
         with torch.device(device()):
             call = self._as_call(self._inputs(**values), plain)
             call.tensors.update({name: self._parameter(name) for name in self._reference.parameters})
-            incoming = {name: torch.randn(shape, dtype=dtype) for name, (shape, dtype) in plan.incoming.items()}
+            incoming = {
+                name: torch.randn(shape, dtype=dtype) for name, (shape, dtype) in plan.incoming.items()
+            }
         call = trials.trimmed(call) if trial == cases.TRIMMED else call
         call = replace(call, tensors=call.tensors | incoming, trial=trial, **plan.fields)
         if trial in (cases.ROWS_APART, cases.TRANSPOSED):

@@ -61,7 +61,9 @@ def with_values(function: Callable[..., Any], values: dict[tuple[str, str], Any]
 
 
 def tensor(content: bytes, dtype: torch.dtype, shape: Any, strides: Any, requires_grad: bool) -> torch.Tensor:
-    storage = torch.UntypedStorage.from_buffer(content, dtype=torch.uint8) if content else torch.UntypedStorage()
+    storage = (
+        torch.UntypedStorage.from_buffer(content, dtype=torch.uint8) if content else torch.UntypedStorage()
+    )
     on_host = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
     return on_host.to(device()).requires_grad_(requires_grad)
 
@@ -81,7 +83,9 @@ def autotuned(kernel: Any, options: dict[str, Any]) -> Any:
 
 def custom_operator(name: str, schema: str, function: Any) -> Any:
     arguments = torch._C.parse_schema(name + schema).arguments
-    written = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+    written = [
+        argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write
+    ]
     return torch.library.custom_op(name, function, mutates_args=written, schema=schema)
 
 

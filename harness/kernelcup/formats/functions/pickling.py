@@ -27,6 +27,7 @@ import cloudpickle
 import msgspec
 import numpy
 import torch
+from torch._library.custom_ops import CustomOpDef
 
 from kernelcup.formats.functions import loading
 from kernelcup.formats.functions.cases import INPUTS_MODULE, REFERENCE_MODULE, Operator, combinations
@@ -69,8 +70,8 @@ def task_and_entry(
     with _pickling, contextlib.ExitStack() as registrations:
         own, right, drawing = (Parcel(function, registrations) for function in (mine, reference, inputs))
         pairs = None if inspect.isclass(mine) or inspect.isclass(reference) else _pairs(own, right)
-        own_parameters = pairs and {name: own.parameters[pairs[name]] for name in pairs}
-        right_parameters = pairs and {name: right.parameters[name] for name in pairs}
+        own_parameters = None if pairs is None else {name: own.parameters[pairs[name]] for name in pairs}
+        right_parameters = None if pairs is None else {name: right.parameters[name] for name in pairs}
         entry = own.entry(ENTRY_MODULE, as_subject(parameters=own_parameters))
         baseline = right.entry(REFERENCE_MODULE, as_subject(parameters=right_parameters))
         drawn = drawing.entry(INPUTS_MODULE, functools.partial(loading.with_values, values=values))
@@ -111,7 +112,9 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         """Whoever loads it gets what `finish` makes of the function."""
         self._add((finish, *self._registrars))
         roots = {str(entry.module).partition(".")[0]: str(entry.import_root) for entry in self._libraries}
-        own = Entry(name="", files=self._files, assets=self._assets | {f"{module}.pickle": self._stream.getvalue()})
+        own = Entry(
+            name="", files=self._files, assets=self._assets | {f"{module}.pickle": self._stream.getvalue()}
+        )
         return loader_entry(self._name, module, f"unpickled(__file__, {roots!r})", [own, *self._libraries])
 
     def persistent_id(self, value: object) -> str | None:
@@ -160,21 +163,25 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         self._captured_bytes += tensor.nbytes
         if self._captured_bytes > MAX_CAPTURED_BYTES:
             raise InputError(
-                f"{self._name} holds over {MAX_CAPTURED_BYTES >> 20} MiB of tensors. Draw them in `inputs`, or "
-                "pass a module's class in place of the module."
+                f"{self._name} holds over {MAX_CAPTURED_BYTES >> 20} MiB of tensors. Draw them in "
+                "`inputs`, or pass a module's class in place of the module."
             )
         copy = tensor.detach().to("cpu", copy=True)
-        content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(copy.untyped_storage()).numpy().tobytes()
+        content = (
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(copy.untyped_storage()).numpy().tobytes()
+        )
         return loading.tensor, (content, copy.dtype, tuple(copy.shape), copy.stride(), tensor.requires_grad)
 
     def _reduce_decorated(self, value: Any) -> Any:
         """These hold locks, caches and registrations, so they are made anew from the function within."""
-        kinds = {kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith(("triton.", "torch."))}
+        kinds = {
+            kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith(("triton.", "torch."))
+        }
         if kinds & {"JITCallable", "InterpretedFunction"}:
             return self._by_name(value, value.fn) or _reduce_triton_function(value)
         if "Autotuner" in kinds:
             return self._by_name(value, value.base_fn) or _reduce_autotuner(value)
-        if "CustomOpDef" in kinds:
+        if isinstance(value, CustomOpDef):
             return self._by_name(value, value._init_fn) or _reduce_custom_operator(value)
         if kinds & {"OpOverloadPacket", "OpOverload"}:
             return operator.call, (operator.attrgetter(f"ops.{value}"), torch)
@@ -189,7 +196,7 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         if "ops" in value.__code__.co_names and not self._is_importable(value.__module__):
             # `torch.ops` finds an operator by its name, so whatever may have registered it must come along.
             for registrar in value.__globals__.values():
-                if isinstance(registrar, ModuleType | torch.library.CustomOpDef):
+                if isinstance(registrar, ModuleType | CustomOpDef):
                     self._registrars.append(registrar)
         return None
 
@@ -238,7 +245,9 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         self._libraries.append(library)
         self._known |= {_module_name(tree / path, root) for path in library.files}
         # It may import a package that lies in another of the user's folders.
-        for imported in sorted({n for text in library.files.values() for n in imported_names(syntax_nodes(text))}):
+        for imported in sorted(
+            {n for text in library.files.values() for n in imported_names(syntax_nodes(text))}
+        ):
             self._add_module(imported if imported in sys.modules else imported.rpartition(".")[0])
 
     def _is_importable(self, name: str) -> bool:
@@ -300,7 +309,9 @@ def _require_fitting(inputs: Function, cases: list[Params]) -> None:
         try:
             signature.bind(**case, **given)
         except TypeError as error:
-            raise InputError(f"`inputs` cannot be called with the keys {list(case)} of a case: {error}.") from None
+            raise InputError(
+                f"`inputs` cannot be called with the keys {list(case)} of a case: {error}."
+            ) from None
 
 
 def _name_of(function: object) -> str:
@@ -311,7 +322,9 @@ def _name_of(function: object) -> str:
 def _reduce_triton_function(kernel: Any) -> Any:
     # Triton reads the source, whose annotations need names that the function's code never uses.
     words = sorted(set(re.findall(r"\w+", inspect.getsource(kernel.fn))) & kernel.fn.__globals__.keys())
-    names = {w: kernel.fn.__globals__[w] for w in words if isinstance(kernel.fn.__globals__[w], ModuleType | type)}
+    names = {
+        w: kernel.fn.__globals__[w] for w in words if isinstance(kernel.fn.__globals__[w], ModuleType | type)
+    }
     options = getattr(kernel, "kwargs", {name: getattr(kernel, name, None) for name in JIT_OPTIONS})
     decorator = "constexpr_function" if type(kernel).__name__ == "ConstexprFunction" else "jit"
     return loading.triton_function, (decorator, kernel.fn, names, {k: v for k, v in options.items() if v})
@@ -337,7 +350,10 @@ def _reduce_autotuner(tuner: Any) -> Any:
 def _reduce_custom_operator(defined: Any) -> Any:
     made_from = defined._qualname, defined._schema, defined._init_fn
     state = {
-        "kernels": {kind: inspect.unwrap(kernel) for kind, kernel in defined._backend_fns.items()},
+        "kernels": {
+            kind: inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals["fn"]
+            for kind, wrapper in defined._backend_fns.items()
+        },
         "fake": defined._abstract_fn,
         "backward": defined._backward_fn,
         "setup_context": defined._setup_context_fn,
@@ -356,7 +372,9 @@ def _namespace_of(function: BuiltinFunctionType) -> dict[str, Any]:
 def _is_loose_extension(namespace: dict[str, Any]) -> bool:
     file = namespace.get("__file__") or ""
     is_binary = file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
-    return is_binary and not _is_installed_file(namespace["__name__"], file) and "." not in namespace["__name__"]
+    return (
+        is_binary and not _is_installed_file(namespace["__name__"], file) and "." not in namespace["__name__"]
+    )
 
 
 def _is_installed(module: ModuleType) -> bool:

@@ -7,7 +7,15 @@ from typing import TypeVar
 
 import msgspec
 
-from kernelcup.formats.functions.cases import CODE_FOLDER, INPUTS_MODULE, REFERENCE_MODULE, SETTINGS_FILE, TRIAL_HINTS, Operator, tests_and_benchmarks
+from kernelcup.formats.functions.cases import (
+    CODE_FOLDER,
+    INPUTS_MODULE,
+    REFERENCE_MODULE,
+    SETTINGS_FILE,
+    TRIAL_HINTS,
+    Operator,
+    tests_and_benchmarks,
+)
 from kernelcup.formats.functions.libraries import read_library
 from kernelcup.formats.task_versions import version_of
 from kernelcup.model.entry import Entry
@@ -63,7 +71,11 @@ def function_task(name: str, reference: Entry, inputs: Entry, operator: Operator
 
 def loaded_by_name(library: Entry, module: str) -> Entry:
     """A library's function, behind a module of that name which defines it as `function`."""
-    arguments = library.module, library.function or "custom_kernel", str(library.import_root) if library.files else None
+    arguments = (
+        library.module,
+        library.function or "custom_kernel",
+        str(library.import_root) if library.files else None,
+    )
     return loader_entry(library.name, module, f"imported(__file__, *{arguments!r})", [library])
 
 

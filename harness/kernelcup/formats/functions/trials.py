@@ -39,7 +39,7 @@ def trimmed(call: Call) -> Call:
     """For inputs whose sizes are no keys of the case. Each axis of an even length loses one element."""
     inputs = _without_parameters(call)
     if not all(tensor.is_floating_point() for tensor in inputs.values()) or _may_be_sizes(call):
-        raise Rejection(Cause.DECLINED, "its sizes are no keys of `cases`, and an integer may depend on them")
+        raise Rejection(Cause.DECLINED, "No size is a key of `cases`, and an integer may depend on one.")
     fixed = {size for name, tensor in call.tensors.items() if name not in inputs for size in tensor.shape}
 
     def one_short(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,7 +49,9 @@ def trimmed(call: Call) -> Call:
     return replace(call, tensors=call.tensors | {name: one_short(tensor) for name, tensor in inputs.items()})
 
 
-def repetition_for(call: Call, reference: Callable[[Call], Answer], least: int = INT32_ELEMENTS) -> Repetition:
+def repetition_for(
+    call: Call, reference: Callable[[Call], Answer], least: int = INT32_ELEMENTS
+) -> Repetition:
     """Finds how to repeat the inputs so that a whole block of a tensor lies beyond `least` elements.
 
     The reference could hardly run on that beside the entry. So it runs on two blocks, and shows whether its
@@ -67,7 +69,7 @@ def repetition_for(call: Call, reference: Callable[[Call], Answer], least: int =
         if parts := _predictable_parts(small, double):
             blocks = [call.tensors[name] for name in names] + [small[n] for n in parts if parts[n][0]]
             return Repetition(-(-least // max(block.numel() for block in blocks)) + 1, names, parts)
-    raise Rejection(Cause.DECLINED, "its inputs cannot be repeated along their first axis")
+    raise Rejection(Cause.DECLINED, "The inputs cannot be repeated along their first axis.")
 
 
 def _batch_guesses(call: Call) -> Iterator[tuple[str, ...]]:
@@ -78,7 +80,9 @@ def _batch_guesses(call: Call) -> Iterator[tuple[str, ...]]:
             continue
         alike = {name: tensor for name, tensor in inputs.items() if len(tensor) == len(first)}
         guesses = (
-            tuple(name for name, tensor in alike.items() if tensor.dim() == first.dim() or is_integral(tensor)),
+            tuple(
+                name for name, tensor in alike.items() if tensor.dim() == first.dim() or is_integral(tensor)
+            ),
             tuple(name for name, tensor in alike.items() if tensor is first or is_integral(tensor)),
             tuple(alike),
         )
@@ -92,7 +96,9 @@ def _incoming_that_grow(
     if len(inputs) == len(call.tensors):
         return ()
     output, *_ = reference(repeated(replace(call, tensors=inputs), names, 2)).values()
-    return tuple(name for name, part in differentiable_parts(output) if part.shape != call.tensors[name].shape)
+    return tuple(
+        name for name, part in differentiable_parts(output) if part.shape != call.tensors[name].shape
+    )
 
 
 def _predictable_parts(small: Parts, double: Parts) -> dict[str, tuple[int | None, int]]:
@@ -102,7 +108,9 @@ def _predictable_parts(small: Parts, double: Parts) -> dict[str, tuple[int | Non
         if part.dim() and part.numel() and double[name].shape == (2 * len(part), *part.shape[1:])
     }
     # A sum over millions of equal blocks rounds badly, so it is compared only if there is nothing else.
-    reduced = [name for name, part in small.items() if part.shape == double[name].shape and not is_integral(part)]
+    reduced = [
+        name for name, part in small.items() if part.shape == double[name].shape and not is_integral(part)
+    ]
     found = {}
     for name in grown or reduced:
         part, last = small[name], double[name][-grown[name] :] if grown else double[name]

@@ -48,7 +48,7 @@ class ModelProblem:
 
     entry_point = "the class `ModelNew`"
 
-    def kernel_in(self, module: object, seed: int, device: str) -> Kernel | None:
+    def kernel_in(self, module: object, function: str | None, seed: int, device: str) -> Kernel | None:
         if not callable(model_class := getattr(module, "ModelNew", None)):
             return None
         self._model = self._build(model_class, seed, device)
