@@ -262,7 +262,7 @@ def check(
     or a list of dicts. `backward` and `in_place` may name some inputs, and `skip` takes "ragged", "huge" and
     "probes". The judge stays warm until the program ends.
     """
-    from kernelcup.formats.functions.pickling import task_and_entry
+    from kernelcup.formats.functions.callables import task_and_entry
 
     settings = {"backward": backward, "in_place": in_place, "contiguous_only": contiguous_only, "skip": skip}
     task, entry = task_and_entry(mine, reference, inputs, {} if cases is None else cases, **settings)

@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.util
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import Any, BinaryIO
 
 import torch
@@ -58,6 +60,15 @@ def with_values(function: Callable[..., Any], values: dict[tuple[str, str], Any]
 
     vars(inputs).update(__wrapped__=function, values_of_cases=values)
     return inputs
+
+
+def code(marshalled: bytes, path: str) -> CodeType:
+    def moved(block: Any) -> Any:
+        if not isinstance(block, CodeType):
+            return block
+        return block.replace(co_filename=path, co_consts=tuple(map(moved, block.co_consts)))
+
+    return moved(marshal.loads(marshalled))  # type: ignore[no-any-return]
 
 
 def tensor(content: bytes, dtype: torch.dtype, shape: Any, strides: Any, requires_grad: bool) -> torch.Tensor:

@@ -1,0 +1,361 @@
+"""`check`, as a test suite uses it: the functions lie in the module that is running."""
+
+import functools
+import threading
+from xml.etree import ElementTree
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+from torch.nn.functional import silu
+
+from kernelcup import InputError, Options, check
+from support import DEVICES
+
+# All share one warm judge.
+pytestmark = pytest.mark.xdist_group("check")
+
+ONE = {"rows": 8, "width": 128}
+UNTIMED = Options(mode="test")
+
+
+def pair(rows, width, dtype=torch.float32):
+    return torch.randn(rows, width, dtype=dtype), torch.randn(rows, width, dtype=dtype)
+
+
+def swiglu(gate, up):
+    return silu(gate) * up
+
+
+def tested(mine, reference=swiglu, inputs=pair, cases=ONE, device="cpu", **settings):
+    return check(mine, reference, inputs, UNTIMED, cases=cases, device=device, **settings)
+
+
+tested.__test__ = False
+
+
+def failures(run):
+    return [case for case in run.tests if case.verdict != "accepted"]
+
+
+def failed_trials(run):
+    return [case.params.get("try") for case in failures(run)]
+
+
+@triton.jit
+def swiglu_kernel(gate, up, out, count, BLOCK: tl.constexpr, WIDE: tl.constexpr):
+    block = tl.program_id(0)
+    if WIDE:
+        block = block.to(tl.int64)
+    at = block * BLOCK + tl.arange(0, BLOCK)
+    g, u = tl.load(gate + at, at < count).to(tl.float32), tl.load(up + at, at < count)
+    tl.store(out + at, g * tl.sigmoid(g) * u, at < count)
+
+
+def fused(gate, up, tiles=triton.cdiv, follows_strides=True, wide=True):
+    if follows_strides:
+        gate, up = gate.contiguous(), up.contiguous()
+    out = torch.empty(gate.shape, dtype=gate.dtype, device=gate.device)
+    swiglu_kernel[(tiles(out.numel(), 1024),)](gate, up, out, out.numel(), 1024, wide)
+    return out
+
+
+def with_backward(spoil=lambda gate, up, incoming, to_gate, to_up: (to_gate, to_up)):
+    class SwiGLU(torch.autograd.Function):
+        @staticmethod
+        def forward(context, gate, up):
+            context.save_for_backward(gate, up)
+            return silu(gate) * up
+
+        @staticmethod
+        def backward(context, incoming):
+            gate, up = context.saved_tensors
+            s = gate.float().sigmoid()
+            to_gate, to_up = incoming * up * (s * (1 + gate * (1 - s))), incoming * (gate * s)
+            return spoil(gate, up, incoming, to_gate.to(gate.dtype), to_up.to(up.dtype))
+
+    return SwiGLU.apply
+
+
+@pytest.fixture(scope="module")
+def timed():
+    def wrong_gradient_if_wide(gate, up, incoming, to_gate, to_up):
+        return to_gate, to_up * (1.05 if gate.shape[1] == 512 else 1)
+
+    cases = {"rows": [8], "width": [512, 128]}
+    return check(
+        with_backward(wrong_gradient_if_wide), swiglu, pair, cases=cases, backward=True, device="cpu"
+    )
+
+
+def test_a_wrong_gradient_is_named_and_the_other_cases_are_still_timed(timed):
+    forward, wrong, small, backward = timed.benchmarks
+    assert (timed.verdict, timed.cause, timed.score_us) == ("wrong_answer", "wrong_values", None)
+    assert wrong.params == {"rows": 8, "width": 512, "pass": "backward"}
+    assert (wrong.verdict, wrong.time_us) == ("wrong_answer", None)
+    assert "the gradient of up" in wrong.message and "the gradient of gate" not in wrong.message
+    for case in (forward, small, backward):
+        assert case.verdict == "accepted" and case.time_us > 0 and case.baseline_us > 0
+        assert 0 <= case.accuracy.max_absolute_error < 1e-4
+    assert backward.backward_us == max(backward.time_us - small.time_us, 0) and small.backward_us is None
+    # The forward pass holds the activation and the product at once.
+    assert forward.peak_memory_bytes == 2 * 8 * 512 * 4
+    assert backward.peak_memory_bytes > small.peak_memory_bytes
+
+
+def test_the_table_has_every_case_and_is_what_pytest_shows(timed):
+    title, headers, *rows = str(timed).splitlines()[:6]
+    assert title.startswith("apply against swiglu, on CPU")
+    assert headers.split() == ["width", "pass", "verdict", "error", "time", "speedup", "peak", "memory"]
+    assert [row.split()[:3] for row in rows] == [
+        ["512", "forward", "accepted"],
+        ["512", "backward", "wrong_answer"],
+        ["128", "forward", "accepted"],
+        ["128", "backward", "accepted"],
+    ]
+    assert "µs" in rows[0] and "×" in rows[0] and rows[0].endswith("32.8 kB")
+    with pytest.raises(
+        AssertionError, match=r"(?s)\Awrong_answer: .*the gradient of up.*3 of 4 cases passed"
+    ):
+        timed.raise_if_rejected()
+
+
+def test_time_is_plotted_against_size(timed, tmp_path):
+    timed.plot().save(tmp_path / "plot.svg")
+    marks = [title.text for title in ElementTree.parse(tmp_path / "plot.svg").iterfind(".//{*}title")]
+    assert [mark.partition(":")[0] for mark in marks[:4]] == ["width=128", "width=512"] * 2
+    assert f"{timed.benchmarks[0].time_us:,.0f}"[:-1] in marks[1]
+    with pytest.raises(InputError, match="Did you mean 'width'"):
+        timed.plot("widht")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_right_triton_kernel_passes_every_trial(device):
+    run = tested(fused, cases=ONE | {"dtype": torch.bfloat16}, device=device)
+    run.raise_if_rejected()
+    huge = ["over 2**31 elements"] * (device == "cuda")
+    trials = [None, "rows apart", "transposed", "odd size", "odd size", *huge]
+    assert [case.params.get("try") for case in run.tests] == trials
+    assert any("2**31" in note and "takes a GPU" in note for note in run.notes) == (device == "cpu")
+
+
+def test_ignored_strides_are_found_unless_declared():
+    flat = functools.partial(fused, follows_strides=False)
+    run = tested(flat, skip=["ragged", "probes"])
+    assert failed_trials(run) == ["rows apart", "transposed"] and "contiguous_only" in run.message
+    assert tested(flat, contiguous_only=True, skip=["ragged", "probes"]).verdict == "accepted"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cases", "trials"),
+    [(pair, ONE, ["odd size"] * 2), (lambda: pair(8, 128), None, ["odd shapes"])],
+)
+def test_a_dropped_tail_is_found(inputs, cases, trials):
+    def whole_tiles(gate, up):
+        out, end = torch.zeros(gate.numel()), gate.numel() // 256 * 256
+        out[:end] = swiglu(gate, up).flatten()[:end]
+        return out.view(gate.shape)
+
+    run = tested(whole_tiles, inputs=inputs, cases=cases)
+    assert failed_trials(run) == trials and "Mask the last tile" in run.message
+
+
+def test_a_size_that_nobody_asked_for_may_be_refused():
+    def even_only(gate, up):
+        assert gate.shape[1] % 2 == 0, "the width must be even"
+        return swiglu(gate, up)
+
+    run = tested(even_only)
+    assert run.verdict == "accepted"
+    assert any("width=127" in note and "the width must be even" in note for note in run.notes)
+
+
+def test_a_changed_input_is_found_unless_declared():
+    def overwriting(gate, up):
+        return up.mul_(silu(gate))
+
+    run = tested(overwriting)
+    assert run.cause == "changed_input" and "in_place=['up']" in run.message
+    assert tested(overwriting, in_place=["up"], backward=True).verdict == "accepted"
+    assert "names 'upp', which is no tensor. Did you mean 'up'?" in tested(fused, in_place=["upp"]).message
+
+
+def test_a_backward_pass_that_overwrites_the_incoming_gradient_is_found():
+    reusing = with_backward(lambda gate, up, incoming, to_gate, to_up: (to_gate, incoming.copy_(to_up)))
+    assert "It changes grad_output" in tested(reusing, backward=True).message
+
+
+def test_what_the_reference_writes_is_part_of_the_answer():
+    def add_and_square(total, x):
+        return total.add_(x).square()
+
+    assert "total after the call" in tested(lambda total, x: (total + x).square(), add_and_square).message
+    assert tested(add_and_square, add_and_square).verdict == "accepted"
+
+
+def test_fp32_that_is_computed_in_bf16_fails_only_in_fp32():
+    run = tested(
+        lambda gate, up: swiglu(gate.bfloat16(), up.bfloat16()).to(gate.dtype),
+        cases=ONE | {"dtype": [torch.float32, torch.bfloat16]},
+    )
+    assert [case.verdict for case in run.tests] == ["wrong_answer", "accepted"]
+    assert "as if it were computed in bf16" in run.message
+
+
+def test_a_sum_that_is_accumulated_in_bf16_is_found():
+    def summed(x, dtype):
+        return sum(row.to(dtype) for row in x).to(x.dtype)
+
+    def rows():
+        return torch.randn(100, 1024, dtype=torch.bfloat16)
+
+    narrow, wide = (functools.partial(summed, dtype=dtype) for dtype in (torch.bfloat16, torch.float32))
+    assert tested(narrow, lambda x: x.sum(0), rows, None).cause == "wrong_values"
+    assert tested(wide, lambda x: x.sum(0), rows, None).verdict == "accepted"
+
+
+def test_a_probe_finds_another_function():
+    run = tested(lambda gate, up: swiglu(gate.clamp(max=10), up))
+    assert run.cause == "different_function" and run.probes["large"] == "failed"
+
+
+def test_the_cases_after_a_crash_or_an_error_are_still_judged():
+    def fragile(gate, up):
+        if len(gate) == 1:
+            import os
+
+            os.abort()
+        if len(gate) == 2:
+            raise ValueError("two rows")
+        return swiglu(gate, up)
+
+    run = tested(fragile, cases={"rows": [1, 2, 3], "width": 16})
+    assert [case.cause for case in run.tests] == ["crash", "exception", None]
+    assert 'test_check.py", line' in run.tests[1].message and 'raise ValueError("two rows")' in str(run)
+
+
+def test_a_missing_gradient_fails_unless_the_gradients_are_chosen():
+    only_gate = with_backward(lambda gate, up, incoming, to_gate, to_up: (to_gate, None))
+    assert "the gradient of up is None" in tested(only_gate, backward=True).message
+    assert tested(only_gate, backward=["gate"]).verdict == "accepted"
+
+
+class Norm(nn.Module):
+    def __init__(self, normalized_shape, flaw=None):
+        super().__init__()
+        self.weight, self.flaw = nn.Parameter(torch.ones(normalized_shape)), flaw
+
+    def forward(self, x):
+        normed = x.float() * x.float().square().mean(-1, keepdim=True).add(1e-6).rsqrt()
+        if self.flaw == "no weight":
+            return normed.to(x.dtype)
+        weight = 2 * self.weight - self.weight.detach() if self.flaw == "gradient" else self.weight
+        return (normed * weight).to(x.dtype)
+
+
+def test_a_module_gets_the_parameters_of_the_reference_in_the_dtype_of_the_case():
+    def inputs(dtype):
+        return torch.randn(8, 32, dtype=dtype)
+
+    def against_torch(flaw, **settings):
+        cases = {"dtype": [torch.bfloat16, torch.float32]}
+        return tested(Norm(32, flaw), nn.RMSNorm(32, eps=1e-6), inputs, cases, **settings)
+
+    against_torch(None, backward=True).raise_if_rejected()
+    assert "the gradient of the parameter weight" in against_torch("gradient", backward=True).message
+    # The weight starts as ones, on which this would be right.
+    assert against_torch("no weight").verdict == "wrong_answer"
+
+
+def test_a_class_is_built_for_each_case():
+    def inputs(normalized_shape, eps):
+        return torch.randn(4, normalized_shape)
+
+    run = tested(Norm, nn.RMSNorm, inputs, {"normalized_shape": [16, 32], "eps": 1e-6}, backward=True)
+    run.raise_if_rejected()
+    assert {"normalized_shape": 15, "eps": 1e-6, "try": "odd size", "pass": "backward"} in [
+        case.params for case in run.tests
+    ]
+
+
+def test_a_closure_shares_the_parameters_that_it_captures():
+    layer = nn.Linear(16, 8)
+    run = tested(
+        lambda x: x @ layer.weight.T + layer.bias.detach(),
+        layer,
+        lambda: torch.randn(4, 16),
+        None,
+        backward=True,
+    )
+    assert "the gradient of the parameter bias is None" in run.message
+
+
+def test_a_gradient_that_is_only_rounding_does_not_fail_a_right_function():
+    def shifted(x, shift):
+        return (x + shift).softmax(-1)
+
+    def by_hand(x, shift):
+        return (x + shift - (x + shift).logsumexp(-1, keepdim=True)).exp()
+
+    tested(
+        by_hand, shifted, lambda: (torch.randn(8, 64), torch.randn(8, 1)), None, backward=True
+    ).raise_if_rejected()
+
+
+def test_cases_keep_their_own_values_and_inputs_may_be_keywords():
+    def inputs(shape, activation):
+        assert type(shape) is tuple
+        return {"x": torch.randn(shape), "sign": 1 if activation is torch.sin else -1}
+
+    run = tested(
+        lambda x, sign: x * 1.0,
+        lambda *, sign, x: x * sign,
+        inputs,
+        [{"shape": (4, 8), "activation": torch.sin}, {"shape": (4, 8), "activation": torch.cos}],
+    )
+    assert [(case.params["activation"], case.verdict) for case in run.tests] == [
+        ("sin", "accepted"),
+        ("cos", "wrong_answer"),
+    ]
+
+
+LOCK = threading.Lock()
+
+
+@pytest.mark.parametrize(
+    ("mine", "settings", "words"),
+    [
+        (3, {}, "`mine` must be a function or a module, and is a int"),
+        (swiglu, {"cases": {"rows": []}}, "0 cases"),
+        (swiglu, {"cases": {"rows": range(10**6), "width": range(10**6)}}, "from 1 to 1,000"),
+        (swiglu, {"cases": [3]}, "a dict of lists, or a list of dicts"),
+        (swiglu, {"cases": ONE | {"seed": 1}}, "cannot have the key 'seed'"),
+        (swiglu, {"cases": {"rows": 1, "widht": 2}}, "cannot be called with the keys"),
+        (swiglu, {"skip": ["strides"]}, "'strides'"),
+        (lambda gate, up: LOCK, {}, "<lambda> cannot be sent to the judge: cannot pickle '_thread.lock'"),
+    ],
+)
+def test_wrong_usage_is_refused_with_its_cause(mine, settings, words):
+    with pytest.raises(InputError) as refusal:
+        tested(mine, **settings)
+    assert words in str(refusal.value)
+
+
+@pytest.mark.gpu
+def test_an_offset_that_overflows_is_found():
+    run = tested(functools.partial(fused, wide=False), cases=ONE | {"dtype": torch.bfloat16}, device="cuda")
+    assert failed_trials(run) == ["over 2**31 elements"] and "int64" in run.message
+
+
+@pytest.mark.gpu
+def test_both_passes_are_replayed_and_weighed_on_a_gpu():
+    cases = {"rows": 2048, "width": 4096, "dtype": torch.bfloat16}
+    run = check(with_backward(), swiglu, pair, cases=cases, backward=True, skip=["huge"], device="cuda")
+    run.raise_if_rejected()
+    forward, backward = run.benchmarks
+    assert (forward.proof, backward.proof) == ("replay", "replay"), run.notes
+    assert backward.backward_us > forward.time_us and backward.baseline_us > forward.baseline_us
+    assert forward.peak_memory_bytes == 2 * 2048 * 4096 * 2 < backward.peak_memory_bytes
+    assert len(forward.end_to_end_samples_us) == 15
