@@ -248,7 +248,9 @@ def _saved(store: Store | None, run: Run) -> Run:
 def _minding_imports(comparison: Comparison) -> Comparison:
     """Two entries that import the same code from outside are "the same" whatever has happened to that."""
     old, new = comparison.old, comparison.new
-    if not (outside := outside_imports(old.entry) | outside_imports(new.entry)):
+    if not (
+        outside := outside_imports(old.entry) | outside_imports(new.entry, loaded=old.imported + new.imported)
+    ):
         return comparison
     note = (
         f"An entry {describe_outside(outside)}. Both ran with its present state, so a change to it does not "

@@ -43,6 +43,19 @@ def make_options(overrides: Sequence[str] = (), variables: Sequence[str] = (), *
     return Options(overrides=values, variables=_pairs(variables, "--env"), **others)
 
 
+def requires_sandbox(scheduler: str | None, allow_weak_sandbox: bool) -> bool:
+    """Refuses a machine that lacks it. A cluster's machines each refuse a run that they cannot confine."""
+    # This module works only on Linux, while every command's --help works anywhere.
+    from kernelcup.sandbox.strength import strongest_sandbox
+
+    if not allow_weak_sandbox and not scheduler and (missing := strongest_sandbox().missing_protections):
+        raise InputError(
+            f"This machine cannot confine an entry's {', '.join(missing)}: the full sandbox takes user "
+            "namespaces (see `doctor`). If you trust every entrant, give --allow-weak-sandbox."
+        )
+    return not allow_weak_sandbox
+
+
 def typed_command() -> str:
     """Gives the command as it was typed, without its seed."""
     words = sys.argv[1:]

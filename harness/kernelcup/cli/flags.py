@@ -119,3 +119,6 @@ judging = _together(
     limits,
     click.option("--require-sandbox", is_flag=True, help="Refuse to judge unless every protection works."),
 )
+weak_sandbox = click.option(
+    "--allow-weak-sandbox", is_flag=True, help="Judge even where an entry cannot be fully confined."
+)

@@ -1,5 +1,6 @@
 """Gating a pull request."""
 
+import contextlib
 import os
 import secrets
 import sys
@@ -7,20 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from kernelcup.api import Judge
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import make_options
 from kernelcup.cli.output import Output, write
 from kernelcup.gate.checks import Check, Gatekeeper
-from kernelcup.gate.review import exit_code, review
+from kernelcup.gate.review import exit_code, record_of, review
 from kernelcup.gate.snapshots import Repository
+from kernelcup.report import text
 from kernelcup.report.gate import annotations, checks_as_junit, checks_as_markdown, show_checks
 from kernelcup.report.terminal import Terminal, judging_progress
+from kernelcup.results.store import Store
 
 
 @click.command()
-@click.option("--base", required=True, metavar="GIT_REF", help="What the change would be merged into.")
+@click.option("--base", metavar="GIT_REF", help="What the change would be merged into.")
+@click.option("--all", "every_entry", is_flag=True, help="Judge unchanged entries too, and save the runs.")
 @click.option("--threshold", type=flags.Amount(0, 1e6), default=3, metavar="PERCENT", help="By default, 3.")
 @click.option("--allow-unverified", is_flag=True, help="Pass what this machine cannot verify.")
 @click.option("--summary", type=flags.PATH, metavar="FILE.md", help="Write a summary in Markdown.")
@@ -30,7 +35,8 @@ from kernelcup.report.terminal import Terminal, judging_progress
 @flags.store
 @flags.json
 def gate(
-    base: str,
+    base: str | None,
+    every_entry: bool,
     threshold: float,
     allow_unverified: bool,
     summary: Path | None,
@@ -41,16 +47,34 @@ def gate(
     json_path: Path | None,
     **given: Any,
 ) -> None:
-    """Fail if an entry that changed since the merge base is rejected, or is clearly slower than before."""
+    """Fail if an entry that changed since the merge base is rejected, or is clearly slower than before.
+
+    With --all, judge every entry and declared function, and save each run with its commit for `report`.
+    """
+    if base is None and not every_entry:
+        raise click.UsageError("Give --base, the branch that the change would be merged into, or --all.")
     output, repository = Output(json_path, summary, junit), Repository(Path.cwd())
-    with judging_progress() as show, Judge(device=device, store=store_path, on_progress=show) as judge:
+    commit, checks = repository.head() if every_entry else None, []
+    with (
+        Store(store_path, writing=True) if commit else contextlib.nullcontext() as store,
+        judging_progress() as show,
+        Judge(device=device, store=store_path, on_progress=show) as judge,
+    ):
         gatekeeper = Gatekeeper(judge, make_options(**given), threshold / 100)
-        checks = list(review(repository, base, gatekeeper, collections))
+        for check in review(
+            repository, "HEAD" if base is None else base, gatekeeper, collections, every_entry
+        ):
+            if store and commit and (run := record_of(check, commit)):
+                store.save(run)
+                check = replace(check, run=run)
+            checks.append(check)
     code = exit_code(checks, allow_unverified)
     if os.environ.get("GITHUB_ACTIONS") == "true":
         _show_on_github(output.terminal, checks, code)
     else:
         show_checks(output.terminal, checks, code)
+    if commit and (saved := sum(check.run is not None for check in checks)):
+        output.terminal.line(f"Saved {text.counted(saved, 'run')} of {commit.name} in {store_path}.", "dim")
     if summary:
         write(summary, checks_as_markdown(checks, code))
     if junit:

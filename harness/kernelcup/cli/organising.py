@@ -10,7 +10,7 @@ import msgspec
 
 from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import existing_store
+from kernelcup.cli.arguments import existing_store, requires_sandbox
 from kernelcup.cli.output import Output
 from kernelcup.contest.finals import Final
 from kernelcup.contest.reading import every_task, read_contest
@@ -28,10 +28,6 @@ from kernelcup.sandbox.view import is_readable
 DEFAULT_PORT = 8000
 NO_JUDGEMENT = 3
 
-weak_sandbox = click.option(
-    "--allow-weak-sandbox", is_flag=True, help="Judge even where an entry cannot be fully confined."
-)
-
 
 @click.command()
 @click.argument("path", metavar="[CONTEST.yml]", type=flags.PATH, required=False)
@@ -47,7 +43,7 @@ weak_sandbox = click.option(
 @flags.device
 @flags.scheduler
 @flags.limits
-@weak_sandbox
+@flags.weak_sandbox
 @flags.store
 def serve(
     path: Path | None,
@@ -110,7 +106,7 @@ def _announce(terminal: Terminal, service: Service, address: str) -> None:
 @flags.device
 @flags.scheduler
 @flags.limits
-@weak_sandbox
+@flags.weak_sandbox
 @flags.store
 @flags.json
 def finals(
@@ -163,16 +159,7 @@ def finals(
 
 
 def _limits(scheduler: str | None, allow_weak_sandbox: bool, **others: Any) -> Limits:
-    """A cluster's machines are not ours to try: each refuses a run that it cannot confine."""
-    # Only on Linux, while every command's --help works anywhere.
-    from kernelcup.sandbox.strength import strongest_sandbox
-
-    if not allow_weak_sandbox and not scheduler and (missing := strongest_sandbox().missing_protections):
-        raise InputError(
-            f"This machine cannot confine an entry's {', '.join(missing)}: the full sandbox takes user "
-            "namespaces (see `doctor`). If you trust every entrant, give --allow-weak-sandbox."
-        )
-    return Limits(require_sandbox=not allow_weak_sandbox, **others)
+    return Limits(require_sandbox=requires_sandbox(scheduler, allow_weak_sandbox), **others)
 
 
 def _judge(contest: Contest, store_path: Path, device: str, scheduler: str | None) -> Judge:

@@ -11,7 +11,7 @@ import msgspec
 
 from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import make_options
+from kernelcup.cli.arguments import make_options, requires_sandbox
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
 from kernelcup.formats.catalog import find_task
 from kernelcup.formats.submissions import STANDARD_INPUT, Source, read_sources
@@ -44,6 +44,7 @@ again = click.option("--again", is_flag=True, help="Judge even what the store al
 @flags.scheduler
 @again
 @flags.judging
+@flags.weak_sandbox
 @flags.store
 @flags.json
 def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ...], **given: Any) -> None:
@@ -66,6 +67,7 @@ def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ..
 @flags.scheduler
 @again
 @flags.judging
+@flags.weak_sandbox
 @flags.store
 @flags.json
 def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, **given: Any) -> None:
@@ -107,13 +109,16 @@ def _sweep(
     *,
     scheduler: str | None,
     again: bool,
+    require_sandbox: bool,
+    allow_weak_sandbox: bool,
     device: str,
     store_path: Path,
     json_path: Path | None,
     author_from_folder: bool = False,
     **given: Any,
 ) -> None:
-    output, options = Output(json_path), make_options(**given)
+    is_confined = require_sandbox or requires_sandbox(scheduler, allow_weak_sandbox)
+    output, options = Output(json_path), make_options(require_sandbox=is_confined, **given)
     counts, started = SweepCounts(collections), time.monotonic()
     with (
         _json_stream(json_path, counts) as emit,

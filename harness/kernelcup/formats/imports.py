@@ -37,21 +37,32 @@ def imported_names(nodes: Sequence[ast.AST]) -> Iterator[str]:
                 yield name
 
 
-def outside_imports(entry: Entry, checkouts: Sequence[Path] = ()) -> OutsideImports:
+def outside_imports(
+    entry: Entry, checkouts: Sequence[Path] = (), loaded: Sequence[str] = ()
+) -> OutsideImports:
     """Finds code that is neither the entry's nor installed, and so can change while the entry does not.
 
-    What lies in one of the folders `checkouts` counts even if a copy of it is installed.
+    What lies in one of the folders `checkouts` counts even if a copy of it is installed. `loaded` has the
+    paths that a run of the entry was seen to import, which shows the names that it computes too.
     """
     scripts = {PurePosixPath(name): text for name, text in entry.files.items() if name.endswith(".py")}
     names = {
         name.partition(".")[0] for text in scripts.values() for name in imported_names(syntax_nodes(text))
     }
     # A lone file is not on the path, so its own name means some other module.
-    roots = [entry.import_root, PurePosixPath()] if entry.module or len(entry.files) > 1 else []
+    roots = (
+        [entry.import_root, *map(PurePosixPath, [*entry.further_roots, ""])]
+        if entry.module or len(entry.files) > 1
+        else []
+    )
     inner = (path.relative_to(root) for path in scripts for root in roots if root in path.parents)
     own = {path.parts[0].removesuffix(".py") for path in inner}
     moves_the_path = any("sys.path" in text for text in scripts.values())
-    outside: OutsideImports = {}
+    outside: OutsideImports = {
+        path.name.partition(".")[0]: path
+        for path in map(Path, loaded)
+        if not _holds_installed_packages(path.parent)
+    }
     for name in sorted(filter(None, names - own - SUPPLIED - sys.stdlib_module_names - {"__main__"})):
         checked_out = PathFinder.find_spec(name, [str(folder) for folder in checkouts])
         places = _places(checked_out if checked_out and checked_out.origin else _find(name))

@@ -24,7 +24,7 @@ from kernelcup.formats.entries import (
 from kernelcup.formats.flashinfer.definitions import SOL_DEFINITION
 from kernelcup.formats.flashinfer.solutions import Solution, entry_from_solution
 from kernelcup.formats.json_files import convert, scan_records
-from kernelcup.formats.kernelbench.names import in_order_of_problem
+from kernelcup.formats.kernelbench.names import RUN_FOLDER, in_order_of_problem, parse_sample
 from kernelcup.formats.text import INPUTS, checked_files, read_opening, valid_unicode
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
@@ -73,11 +73,14 @@ def read_sources(
                 INPUTS.add(source)
                 for value, place, error in scan_records(source):
                     name = f"{source.name}:{place}"
-                    yield _unreadable(name, error) if error else _read_line(value, name, f"{source}:{place}")
+                    found = (
+                        _unreadable(name, error) if error else _read_line(value, name, f"{source}:{place}")
+                    )
+                    yield _of_run(source, found) if source.is_file() else found
             case Path() if source.is_dir() and (author_from_folder or _is_collection(source)):
                 yield from _read_collection(source, author_from_folder)
             case Path():
-                yield _attempt(source.name, partial(read_entry, source))
+                yield _of_run(source.parent, _attempt(source.name, partial(read_entry, source)))
             case _:
                 yield _read_line(source, "submission.py", "The entry")
 
@@ -131,6 +134,14 @@ def _take(keys: dict[str, Any], key: str) -> str | None:
 
 def _is_collection(folder: Path) -> bool:
     return (folder / SOL_DEFINITION).is_file() or not is_one_entry(folder)
+
+
+def _of_run(place: Path, submission: Submission) -> Submission:
+    if not parse_sample(submission.entry.name):
+        return submission
+    return replace(
+        submission, metadata={RUN_FOLDER: valid_unicode(str(place.resolve()))} | submission.metadata
+    )
 
 
 def _holds_records(path: Path) -> bool:

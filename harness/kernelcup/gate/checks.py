@@ -7,15 +7,19 @@ from msgspec.structs import replace
 
 from kernelcup.api import Judge
 from kernelcup.gate.changes import Change
+from kernelcup.gate.shifts import Shift, shifts_between
 from kernelcup.model.entry import Entry
 from kernelcup.model.failure import Cause
 from kernelcup.model.options import Options
 from kernelcup.model.run import Mode, Run, Verdict
-from kernelcup.model.statistics import Estimate, median_estimate, score_estimate
-from kernelcup.model.task import RankingBy, Task
-from kernelcup.results.compare import Comparison, compare_runs
+from kernelcup.model.task import Task
+from kernelcup.results.compare import Comparison
 
-CheckStatus = Literal["passed", "failed", "unverified", "deleted"]
+CheckStatus = Literal["passed", "failed", "unverified", "uncovered", "deleted"]
+Gap = Literal["not_timed", "never_ran", "not_judged"]
+"""Why a check is unverified. `not_timed` was right. `never_ran` needs what this machine lacks, such as a GPU.
+`not_judged` was stopped by a missing sandbox or by a fault of the judge or the task, which nothing excuses.
+"""
 
 
 class Check(Struct, frozen=True):
@@ -28,6 +32,10 @@ class Check(Struct, frozen=True):
     """The new revision's time over the old one's."""
     end_to_end_ratio: float | None = None
     """The same ratio for the whole call, with the host's share. It is given where it has clearly changed."""
+    gap: Gap | None = None
+
+    def is_in_the_way(self, allow_unverified: bool) -> bool:
+        return self.gap == "not_judged" or (self.gap is not None and not allow_unverified)
 
 
 class Gatekeeper:
@@ -38,8 +46,9 @@ class Gatekeeper:
     def task(self, path: str, task: Task, label: str) -> Check:
         soundness = self._judge.check_task(task, self._options)
         if failure := soundness.failure:
-            status: CheckStatus = "failed" if failure.verdict is Verdict.TASK_ERROR else "unverified"
-            return Check(path, status, f"{label}: {failure.verdict}", str(failure))
+            gap = None if failure.verdict is Verdict.TASK_ERROR else _gap(failure.verdict, failure.cause)
+            status: CheckStatus = "unverified" if gap else "failed"
+            return Check(path, status, f"{label}: {failure.verdict}", str(failure), gap=gap)
         if flaws := "\n".join(map(str, soundness.flaws)):
             return Check(path, "failed", f"{label}: not sound", flaws)
         return Check(path, "passed", f"{label}: sound")
@@ -66,28 +75,39 @@ class Gatekeeper:
             return _alone(
                 change.path, run, "the same code" if isinstance(change.old, Entry) else "a new entry"
             )
-        comparison = self._judge.compare(change.old, new, self._options, task=task)
-        # A slowdown must show again in fresh processes: an unlucky pair of them is noise too.
-        if self._is_regression(comparison):
-            comparison = self._judge.compare(change.old, new, self._options, task=task)
+        comparison, shifts = self._compare(change.old, new, task)
+        # A change for the worse must show again in fresh processes, since one pair of them may be unlucky.
+        if suspects := {(shift.measure, shift.case) for shift in shifts if shift.ratio > 1 + self._threshold}:
+            comparison, shifts = self._compare(change.old, new, task)
+        worse = [s for s in shifts if s.ratio > 1 + self._threshold and (s.measure, s.case) in suspects]
         run = comparison.new
         if comparison.old.verdict is not Verdict.ACCEPTED:
             reason = f"not compared, as its earlier revision was {comparison.old.verdict}"
             return _alone(change.path, run, reason, is_verified=comparison.old.verdict.is_judgement)
-        if comparison.ratio is None:
+        if comparison.ratio is None and not (worse and run.verdict is Verdict.ACCEPTED):
             return _alone(change.path, run, "not compared", is_verified=not run.benchmarks)
-        status: CheckStatus = "failed" if self._is_regression(comparison) else "passed"
-        summary = f"{comparison.outcome}: {comparison.ratio:.3f} of its earlier time"
-        details = "\n".join(run.notes)
-        check = Check(change.path, status, summary, details, run=run, ratio=comparison.ratio)
-        whole = compare_end_to_end(comparison, task.ranking_by)
-        if whole.outcome not in ("faster", "slower"):
-            return check
-        summary += f"; end to end {whole.outcome}: {whole.ratio:.2f}"
-        return replace(check, summary=summary, end_to_end_ratio=whole.ratio)
+        overall = (
+            f"{comparison.outcome}: {comparison.ratio:.3f} of its earlier time"
+            if comparison.ratio
+            else "not timed"
+        )
+        # The summary has the largest shift of each measure, and the details have every case's.
+        ordered = sorted(worse or shifts, key=lambda shift: max(shift.ratio, 1 / max(shift.ratio, 1e-9)))
+        largest = {shift.measure: shift for shift in ordered if shift.case or shift.measure != "time"}
+        details = [*(str(shift) for shift in shifts if shift.case), *run.notes]
+        return Check(
+            change.path,
+            "failed" if worse else "passed",
+            "; ".join([overall, *map(str, largest.values())]),
+            "\n".join(details),
+            run,
+            comparison.ratio,
+            whole.ratio if (whole := largest.get("end to end")) else None,
+        )
 
-    def _is_regression(self, comparison: Comparison) -> bool:
-        return comparison.outcome == "slower" and (comparison.ratio or 0.0) > 1 + self._threshold
+    def _compare(self, old: Entry, new: Entry, task: Task) -> tuple[Comparison, list[Shift]]:
+        comparison = self._judge.compare(old, new, self._options, task=task)
+        return comparison, list(shifts_between(comparison.old, comparison.new, task.ranking_by))
 
 
 def _alone(path: str, run: Run, reason: str, is_verified: bool = True) -> Check:
@@ -95,31 +115,18 @@ def _alone(path: str, run: Run, reason: str, is_verified: bool = True) -> Check:
         return _not_accepted(path, run)
     if run.benchmarks and run.score_us is None:
         reason, is_verified = "not timed", False
-    status: CheckStatus = "passed" if is_verified else "unverified"
-    return Check(path, status, f"accepted, {reason}", "\n".join(run.notes), run=run)
+    check = Check(path, "passed", f"accepted, {reason}", "\n".join(run.notes), run)
+    return check if is_verified else replace(check, status="unverified", gap="not_timed")
 
 
 def _not_accepted(path: str, run: Run, where: str = "") -> Check:
-    status: CheckStatus = "failed" if run.verdict.is_judgement else "unverified"
-    return Check(path, status, f"{run.verdict}{where}", run.message, run=run)
-
-
-def compare_end_to_end(comparison: Comparison, ranking_by: RankingBy) -> Comparison:
-    return compare_runs(*(_end_to_end(run, ranking_by) for run in (comparison.old, comparison.new)))
-
-
-def _end_to_end(run: Run, ranking_by: RankingBy) -> Run:
-    """Rewrites the run as if the judge's clock had scored it, so that the host's share counts too."""
-    times = [
-        median_estimate(case.end_to_end_samples_us)._replace(value=case.end_to_end_us)
-        for case in run.benchmarks
-        if case.end_to_end_us and case.end_to_end_samples_us
-    ]
-    total: Estimate | None = score_estimate(times, ranking_by) if len(times) == len(run.benchmarks) else None
-    return replace(
-        run,
-        score_us=total and total.value,
-        uncertainty_us=total and total.high - total.value,
-        benchmarks=(),
-        environment=replace(run.environment, timing_method="clock"),
+    check = Check(path, "failed", f"{run.verdict}{where}", run.message, run)
+    return (
+        check
+        if run.verdict.is_judgement
+        else replace(check, status="unverified", gap=_gap(run.verdict, run.cause))
     )
+
+
+def _gap(verdict: Verdict, cause: str | None) -> Gap:
+    return "never_ran" if verdict is Verdict.UNSUPPORTED and cause != Cause.NO_SANDBOX else "not_judged"

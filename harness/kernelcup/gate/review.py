@@ -14,16 +14,31 @@ from kernelcup.formats.imports import OutsideImports, describe_outside, outside_
 from kernelcup.formats.text import INPUTS, valid_unicode
 from kernelcup.gate.changes import Change, changes_between, entries_of, strays, task_folders
 from kernelcup.gate.checks import Check, Gatekeeper
+from kernelcup.gate.coverage import uncovered_kernels
 from kernelcup.gate.library import PROJECT_FILE, Library, declared_in
-from kernelcup.gate.snapshots import ROOTS, TASKS, Repository, Snapshots, escaping_links, read_or_explain
+from kernelcup.gate.snapshots import (
+    ROOTS,
+    TASKS,
+    Commit,
+    Repository,
+    Snapshots,
+    escaping_links,
+    read_or_explain,
+)
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
+from kernelcup.model.run import Run
 from kernelcup.model.task import Task
 
 
 def review(
-    repository: Repository, base: str, gatekeeper: Gatekeeper, collections: Sequence[Path]
+    repository: Repository,
+    base: str,
+    gatekeeper: Gatekeeper,
+    collections: Sequence[Path],
+    every_entry: bool = False,
 ) -> Iterator[Check]:
+    """With `every_entry`, those that did not change are judged too."""
     tip, fork = repository.base_and_fork(base)
     with tempfile.TemporaryDirectory(prefix="kernelcup-") as name:
         folder = Path(name).resolve()
@@ -44,18 +59,37 @@ def review(
         searched = _in_order_of_trust(inner, snapshots.base)
         edited = [path for path in repository.changed_since(fork) if path.suffix not in PROSE_SUFFIXES]
         library = Library(snapshots, trees)
-        for check in _Review(repository.root, edited, snapshots, library, gatekeeper, searched).checks():
+        runs = []
+        for check in _Review(
+            repository.root, edited, snapshots, library, gatekeeper, searched, every_entry
+        ).checks():
+            runs += [check.run] if check.run else []
             yield _presentable(check, snapshots)
+        if library.tasks:
+            within = (path.relative_to(repository.root) for path in edited)
+            for check in uncovered_kernels(
+                trees, [path for path in within if path.parts[0] not in ROOTS], runs
+            ):
+                yield _presentable(check, snapshots)
         # What was read in a copy is an input of the gate where it lies in the repository.
         for path in [path.relative_to(folder) for path in INPUTS.paths if path.is_relative_to(folder)]:
             INPUTS.add(repository.root.joinpath(*path.parts[1:]))
 
 
 def exit_code(checks: Sequence[Check], allow_unverified: bool) -> int:
-    statuses = {check.status for check in checks}
-    if "failed" in statuses:
+    if any(check.status == "failed" for check in checks):
         return 1
-    return 3 if "unverified" in statuses and not allow_unverified else 0
+    return 3 if any(check.is_in_the_way(allow_unverified) for check in checks) else 0
+
+
+def record_of(check: Check, commit: Commit) -> Run | None:
+    """Gives the check's run as `gate --all` saves it. An entry's path names it from commit to commit."""
+    return check.run and replace(
+        check.run,
+        name=check.run.name if check.run.entry.module else check.path,
+        commit=commit.name,
+        metadata={"committed": commit.date, "subject": commit.subject},
+    )
 
 
 def _within(collection: Path, repository: Repository) -> Path | None:
@@ -99,6 +133,7 @@ class _Review:
     library: Library
     gatekeeper: Gatekeeper
     collections: list[Path]
+    every_entry: bool
 
     def checks(self) -> Iterator[Check]:
         _, fork, change = self.snapshots
@@ -122,12 +157,15 @@ class _Review:
             yield Check(path, "deleted", "deleted")
 
         def is_touched(entry: Entry) -> bool:
-            return changed is not None or self._imports_edited_code(entry)
+            return self.every_entry or changed is not None or self._imports_edited_code(entry)
 
         before, after = entries_of(self.snapshots.fork, name), entries_of(self.snapshots.change, name)
         for change in [*changes_between(before, after, is_touched), *self.library.changes(name, is_touched)]:
             check = self._entry(change, name, judging, changed)
-            if check.status == "passed" and (imports := self._outside_imports(change.old, change.new)):
+            loaded = check.run.imported if check.run else ()
+            if check.status == "passed" and (
+                imports := self._outside_imports(change.old, change.new, loaded=loaded)
+            ):
                 check = _not_vouched_for(check, imports)
             yield check
 
@@ -141,11 +179,15 @@ class _Review:
             return Check(change.path, "deleted", "deleted")
         return Check(change.path, "failed", f"there is no task '{name}' to judge it")
 
-    def _outside_imports(self, *revisions: Entry | str | None) -> OutsideImports:
+    def _outside_imports(self, *revisions: Entry | str | None, loaded: Sequence[str] = ()) -> OutsideImports:
         # `pip install .` leaves a copy of the working tree among the installed packages.
         checkouts = [self.root, self.root / "src"]
         entries = (entry for entry in revisions if isinstance(entry, Entry))
-        return {name: place for entry in entries for name, place in outside_imports(entry, checkouts).items()}
+        return {
+            name: place
+            for entry in entries
+            for name, place in outside_imports(entry, checkouts, loaded).items()
+        }
 
     def _imports_edited_code(self, entry: Entry) -> bool:
         """What it imports may import more in turn, so every edit counts but those to tasks and entries."""
@@ -164,7 +206,7 @@ def _not_vouched_for(check: Check, outside: OutsideImports) -> Check:
         "Declare the library's function in pyproject.toml, under [[tool.kernelcup.entries]]."
     )
     summary = f"accepted, but it imports {', '.join(outside)} from outside itself"
-    return Check(check.path, "unverified", summary, details, check.run)
+    return Check(check.path, "unverified", summary, details, check.run, gap="not_timed")
 
 
 def _task_in(snapshot: Path, name: str) -> Task | str | None:

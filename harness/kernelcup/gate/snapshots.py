@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from kernelcup.formats.functions.libraries import CODE_SUFFIXES
+from kernelcup.formats.text import valid_unicode
 from kernelcup.model.errors import InputError
 
 Content = TypeVar("Content")
@@ -22,6 +24,12 @@ class Snapshots(NamedTuple):
     fork: Path
     """The commit where the change began, whose entries are the earlier revisions."""
     change: Path
+
+
+class Commit(NamedTuple):
+    name: str
+    date: str
+    subject: str
 
 
 class Repository:
@@ -44,6 +52,18 @@ class Repository:
             raise InputError(
                 f"'{base}' is not a commit that shares history with HEAD. Was it fetched?"
             ) from None
+
+    def head(self) -> Commit:
+        """Results and other untracked files do not make the working tree dirty, unless they are code."""
+        name, date, subject = self._git(
+            "show", "--no-patch", "--no-show-signature", "--format=%H%n%cI%n%s"
+        ).split("\n")[:3]
+        untracked = map(Path, self._git("ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1])
+        is_dirty = self._git("diff", "--name-only", "HEAD", "--") or any(
+            path.suffix in CODE_SUFFIXES or (path.parts[0] in ROOTS and path.suffix != ".pyc")
+            for path in untracked
+        )
+        return Commit(f"{name}-dirty" if is_dirty else name, date, valid_unicode(subject))
 
     def changed_since(self, commit: str) -> list[Path]:
         """Lists the files that differ from the commit, whether or not the change is committed."""

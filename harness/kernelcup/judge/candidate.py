@@ -59,7 +59,7 @@ class Candidate:
         on_turn: Callable[["Candidate"], None],
     ) -> None:
         self.worker, self.transfer = worker, transfer
-        self.result = EntryResult()
+        self.result = EntryResult(used=worker.used)
         self.accuracy = Accuracy()
         self.remarks = calls.Remarks()
         self.weight_sums: list[tuple[int, float]] = []

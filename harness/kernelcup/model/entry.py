@@ -36,6 +36,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     """The Python file to import."""
     module: str | None = None
     """For a library's function, the dotted name by which `main` is imported."""
+    further_roots: tuple[str, ...] = ()
+    """The other folders in which a library's function finds packages of its own, such as `src`."""
     assets: dict[str, bytes] = {}
     """A library's files that are not code."""
     function: str | None = None

@@ -188,6 +188,12 @@ class Run(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     output: str = ""
     """The start and the end of what the entry printed."""
+    launched: tuple[str, ...] = ()
+    """The names of the kernels that the entry's own process saw it launch."""
+    imported: tuple[str, ...] = ()
+    """The paths of the modules that it loaded from outside itself and outside Python's own folders."""
+    commit: str | None = None
+    """The commit that `gate --all` judged. It ends in `-dirty` if code had been edited since."""
     duration_s: float = 0.0
     environment: Environment
     entry: Entry

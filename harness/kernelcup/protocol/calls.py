@@ -110,6 +110,14 @@ class Interpreting(Message, frozen=True):
     """Triton's interpreter has begun another program, so it is slow rather than stuck."""
 
 
+class Used(Message, frozen=True):
+    """The entry has launched a kernel, or loaded a module that is neither its own nor installed."""
+
+    kind: Literal["kernel", "module"]
+    name: Annotated[str, Meta(max_length=MAX_HEADLINE_CHARACTERS)]
+    """A module is named by its path."""
+
+
 class Overflow(Message, frozen=True):
     """The output needs a larger outbox."""
 
@@ -160,4 +168,4 @@ class Saved(Message, frozen=True):
 
 Request = Start | Load | Map | Prepare | Go | SendTape | Save | Prebuild
 TapeReply = TapePiece | TapeSent | NoTape | Saved
-Reply = Started | Loaded | Armed | Building | Interpreting | Overflow | Returned | TapeReply | Failed
+Reply = Started | Loaded | Armed | Building | Interpreting | Used | Overflow | Returned | TapeReply | Failed

@@ -87,6 +87,8 @@ class EntryResult(Struct, kw_only=True):
     profile: list[Activity] = []
     stand_in: str | None = None
     skipped_tuning: bool = False
+    used: dict[str, set[str]] = {}
+    """The names of the kernels and of the outside modules that the worker saw, by their kind."""
     as_published: bool = True
     probes: dict[str, ProbeOutcome] = {}
     own_kernel_share: float | None = None

@@ -14,6 +14,7 @@ from kernelcup.protocol.channel import BadMessage, Channel, ChannelClosed
 Expected = TypeVar("Expected", bound=calls.Message)
 
 HEARTBEAT_S = 0.5
+MOST_USED_NAMES = 500
 # An interpreter that began a program within this last share of the deadline was still getting on.
 STILL_INTERPRETING = 0.25
 
@@ -34,6 +35,7 @@ class WorkerClient:
         self._building = False
         self._share_left_when_interpreting = 1.0
         self._heartbeat = heartbeat
+        self.used: dict[str, set[str]] = {"kernel": set(), "module": set()}
 
     @property
     def share_left(self) -> float:
@@ -79,6 +81,9 @@ class WorkerClient:
                 self._building = reply.active
             elif isinstance(reply, calls.Interpreting):
                 self._share_left_when_interpreting = self.share_left
+            elif isinstance(reply, calls.Used):
+                if len(names := self.used[reply.kind]) < MOST_USED_NAMES:
+                    names.add(reply.name)
             elif reply is not None:
                 raise Rejection(Cause.FORGED_MESSAGE, f"The worker sent {type(reply).__name__} out of turn.")
             if self._left_s[self._building] <= 0:

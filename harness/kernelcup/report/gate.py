@@ -9,14 +9,27 @@ from kernelcup.gate.checks import Check
 from kernelcup.report import text
 from kernelcup.report.terminal import Grid, Terminal
 
-STYLES = {"passed": "green", "failed": "bold red", "unverified": "yellow", "deleted": "dim"}
+STYLES = {
+    "passed": "green",
+    "failed": "bold red",
+    "unverified": "yellow",
+    "uncovered": "yellow",
+    "deleted": "dim",
+}
 HEADLINES = {0: "The gate passed", 1: "The gate failed", 3: "The gate could not verify everything"}
+FINDINGS = {
+    "not_timed": "right but not timed",
+    "never_ran": "never ran here",
+    "not_judged": "could not be judged",
+    "uncovered": "with changed kernels that never ran",
+}
 
 
 def headline(checks: Sequence[Check], exit_code: int) -> str:
-    counts = Counter(check.status for check in checks)
-    found = ", ".join(f"{count} {status}" for status, count in counts.items()) or "no entry or task changed"
-    return f"{HEADLINES[exit_code]}: {found}.{' See --allow-unverified.' if exit_code == 3 else ''}"
+    counts = Counter(check.gap or check.status for check in checks)
+    found = ", ".join(f"{count} {FINDINGS.get(kind, kind)}" for kind, count in counts.items())
+    advice = " See --allow-unverified." if exit_code == 3 and "not_judged" not in counts else ""
+    return f"{HEADLINES[exit_code]}: {found or 'no entry or task changed'}.{advice}"
 
 
 def show_checks(terminal: Terminal, checks: Sequence[Check], exit_code: int) -> None:
@@ -39,12 +52,12 @@ def checks_as_markdown(checks: Sequence[Check], exit_code: int) -> str:
 
 
 def checks_as_junit(checks: Sequence[Check], allow_unverified: bool) -> str:
-    tags = {
-        "failed": "failure",
-        "unverified": "skipped" if allow_unverified else "error",
-        "deleted": "skipped",
-    }
-    counts = Counter(tags.get(check.status) for check in checks)
+    def tag_of(check: Check) -> str | None:
+        if check.is_in_the_way(allow_unverified):
+            return "error"
+        return {"passed": None, "failed": "failure"}.get(check.status, "skipped")
+
+    counts = Counter(map(tag_of, checks))
     totals = {"failures": counts["failure"], "errors": counts["error"], "skipped": counts["skipped"]}
     attributes = {name: str(count) for name, count in ({"tests": len(checks)} | totals).items()}
     suites = ElementTree.Element("testsuites", attributes)
@@ -53,7 +66,7 @@ def checks_as_junit(checks: Sequence[Check], allow_unverified: bool) -> str:
         folder, _, name = text.one_line(check.path).rpartition("/")
         seconds = f"{check.run.duration_s if check.run else 0:.3f}"
         case = ElementTree.SubElement(suite, "testcase", classname=folder, name=name, time=seconds)
-        if tag := tags.get(check.status):
+        if tag := tag_of(check):
             ElementTree.SubElement(case, tag, message=text.one_line(check.summary)).text = text.printable(
                 check.details
             )
@@ -65,7 +78,7 @@ def checks_as_junit(checks: Sequence[Check], allow_unverified: bool) -> str:
 
 def annotations(checks: Sequence[Check]) -> Iterator[str]:
     for check in checks:
-        if level := {"failed": "error", "unverified": "warning"}.get(check.status):
+        if level := {"failed": "error", "unverified": "warning", "uncovered": "warning"}.get(check.status):
             properties = {**_location(check), "title": check.summary}
             listed = ",".join(f"{name}={_escaped(value, ':,')}" for name, value in properties.items())
             yield f"::{level} {listed}::{_escaped(check.details or check.summary)}"

@@ -20,11 +20,14 @@ def notes_on(
     task: Task, entry: Entry, result: EntryResult, environment: Environment, on_gpu: bool
 ) -> Iterator[str]:
     yield from task.notes
-    if not on_gpu and (task.cpu_tests is not None or task.cpu_benchmarks is not None):
-        yield (
-            f"No GPU was used, so only the task's small cases ran. Its {len(task.tests)} tests and "
-            f"{len(task.benchmarks)} benchmarks for a GPU are not covered."
-        )
+    replaced = [("test", task.tests, task.cpu_tests), ("benchmark", task.benchmarks, task.cpu_benchmarks)]
+    missed = [
+        f"{count} {kind}{'s' * (count > 1)}"
+        for kind, cases, small in replaced
+        if small is not None and (count := sum(case not in small for case in cases))
+    ]
+    if not on_gpu and missed:
+        yield f"No GPU was used, so small cases ran. These are not covered: {' and '.join(missed)} for a GPU."
     elif not on_gpu:
         yield "No GPU was used: nothing here says how the entry behaves on one."
     if result.stand_in:

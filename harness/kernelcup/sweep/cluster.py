@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import logging
 import os
+import threading
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -31,11 +33,13 @@ class ClusterPool:
 
     def __init__(self, address: str, device: str) -> None:
         self._device = device
+        self._closed = threading.Event()
         self._sent: dict[Any, Future[Run]] = {}
         try:
             self._client = Client(address, timeout=CONNECTING_S, set_as_default=False)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"The scheduler at {address} cannot be reached: {error}") from None
+        threading.Thread(target=self._say_when_waiting, args=[address], daemon=True).start()
         try:
             surveyed = self._survey(address)
         except BaseException:
@@ -82,9 +86,26 @@ class ClusterPool:
         return result
 
     def close(self) -> None:
+        self._closed.set()
         for unfinished in list(self._sent.values()):
             unfinished.cancel()
         self._client.close()
+
+    def _say_when_waiting(self, address: str) -> None:
+        """Dask keeps a job for as long as it has no worker, which from outside would look like a hang."""
+        has_workers = True
+        while not self._closed.wait(CHECK_S):
+            try:
+                workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+            except Exception:
+                # A lost scheduler fails the jobs, and those say so.
+                continue
+            had_workers, has_workers = has_workers, any(RESOURCE in w["resources"] for w in workers)
+            if had_workers and not has_workers:
+                logging.getLogger(__name__).warning(
+                    f"The scheduler at {address} has no workers. Waiting for one to join: "
+                    f"dask worker {address} --resources {RESOURCE}=1 --nthreads 1 --no-nanny"
+                )
 
     def _survey(self, address: str) -> list[tuple[set[Timer], int]]:
         try:

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from kernelcup.formats.imports import outside_imports
+from kernelcup.formats.kernelbench.names import RUN_FOLDER
 from kernelcup.model.options import Request
 from kernelcup.model.run import NO_DEVICE, Run, Verdict
 from kernelcup.model.submission import Submission, now
@@ -46,7 +47,7 @@ class KnownRuns:
         runs = [run for run in self._earlier(submission, task.name) if self._answers(run, request)]
         if submission.unreadable:
             runs = [run for run in runs if self._store.load(run.id).message == submission.unreadable]
-        return runs[-1].id if runs else None
+        return next((run.id for run in reversed(runs) if not self._is_superseded(run, submission)), None)
 
     def _earlier(self, submission: Submission, task: str) -> list[Summary]:
         runs = self._store.runs_like(submission, task)
@@ -66,13 +67,28 @@ class KnownRuns:
             # Any other altered run may have been altered in another way.
             and (run.id in self._own_altered if request.choices.is_altered else not run.altered)
             # Code that it imports from outside itself may have changed since.
-            and (run.created >= self._began or not (self._again or outside_imports(request.submission.entry)))
+            and (run.created >= self._began or not (self._again or self._imports_from_outside(run)))
         )
+
+    def _imports_from_outside(self, summary: Summary) -> bool:
+        run = self._store.load(summary.id)
+        return bool(outside_imports(run.entry, loaded=run.imported))
+
+    def _is_superseded(self, run: Summary, submission: Submission) -> bool:
+        """Tells whether a sample's file has held other code since, which an export would take for its own."""
+        if RUN_FOLDER not in submission.metadata:
+            return False
+        others = self._store.history(run.task, run.author)
+        later = (
+            o for o in others if o.name == run.name and o.digest != run.digest and o.received > run.received
+        )
+        return any(self._store.submission(o.submission).metadata == submission.metadata for o in later)
 
     def _save(self, run: Run, submission: Submission) -> str:
         """An entry that was sent before stays the same submission, with its time and its withdrawal."""
         earlier = self._earlier(submission, run.task)
         same = [other for other in earlier if (other.mode, other.altered) == (run.mode, run.altered)]
+        same = [other for other in same if not self._is_superseded(other, submission)]
         if same and all(other.submission != submission.id for other in same):
             run = replace(run, submission=same[0].submission, received=same[0].received)
         self._store.save(run)

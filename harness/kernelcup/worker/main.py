@@ -115,6 +115,7 @@ class Worker:
                 boxes = [Span(box.data_ptr(), box.numel()) for box in self._boxes.values()]
                 for reply in self._taping.pieces(request, boxes):
                     self._channel.send(reply)
+                self._observer.usage.launched(self._taping.kernel_names)
             case calls.Save():
                 assert self._taping is not None
                 self._taping.save(self._boxes["outbox"].data_ptr())

@@ -19,6 +19,7 @@ from kernelcup.protocol import calls
 from kernelcup.tensors.memory import Memory
 from kernelcup.tensors.untraced import untraced
 from kernelcup.worker.allocation_zones import AllocationZones
+from kernelcup.worker.usage import Usage
 
 SIGN_OF_LIFE_S = 0.1
 
@@ -29,10 +30,12 @@ class Observer:
         self._on_gpu, self._sources, self._send = memory.device.type == "cuda", sources, send
         self._launch_errors = LaunchErrors(self._on_gpu)
         self._zones = AllocationZones(memory, sources, self._launch_errors)
+        self.usage = Usage(send, sources.parent)
         self._next_sign_s = 0.0
         self._is_hollow = False
 
     def install_stand_ins(self, debugging: bool) -> None:
+        self.usage.watch_imports()
         if not self._on_gpu:
             kernels.install(self._on_program, lambda: self._remark(skipped_tuning=True), debugging)
             kernels.CheckedKernel.run = self._watched(kernels.CheckedKernel.run)  # type: ignore[method-assign]
@@ -43,7 +46,10 @@ class Observer:
     def around(self, call: calls.Prepare) -> Iterator[None]:
         """Watching slows a call down, so this is only for calls that are not timed."""
         self._is_hollow = call.style == "hollow"
-        with self._zones.around_call() if call.is_test else contextlib.nullcontext():
+        with (
+            self._zones.around_call() if call.is_test else contextlib.nullcontext(),
+            self.usage.watching_triton(),
+        ):
             yield
         self._launch_errors.collect()
         error = self._launch_errors.take()
@@ -62,6 +68,7 @@ class Observer:
             if self._is_hollow:
                 self._remark(skipped_kernels=True)
                 return None
+            self.usage.launched([args[0].fn.__name__])  # type: ignore[attr-defined]
             try:
                 return interpret(*args, **kwargs)
             except Exception as error:

@@ -14,27 +14,27 @@ from kernelcup.model.entry import Entry, lay_out
 def import_library(entry: Entry, folder: Path) -> ModuleType:
     assert entry.module
     lay_out(entry.assets, folder)
-    root = folder / entry.import_root
-    own = {entry.module.partition(".")[0], *(module.name for module in pkgutil.iter_modules([str(root)]))}
+    roots = [str(folder / root) for root in (str(entry.import_root), *entry.further_roots)]
+    own = {entry.module.partition(".")[0], *(module.name for module in pkgutil.iter_modules(roots))}
     for name in [name for name in sys.modules if name.partition(".")[0] in own]:
         del sys.modules[name]
     # For the processes that it starts, such as torch.compile's.
-    sys.path.insert(0, str(root))
+    sys.path[:0] = roots
     # An editable install has a finder of its own, which may come before the path or fill the gaps in it.
-    sys.meta_path.insert(0, _OwnFinder(root, own))
+    sys.meta_path.insert(0, _OwnFinder(roots, own))
     return importlib.import_module(entry.module)
 
 
 class _OwnFinder:
-    def __init__(self, root: Path, names: set[str]) -> None:
-        self._root, self._names = root, names
+    def __init__(self, roots: list[str], names: set[str]) -> None:
+        self._roots, self._names = roots, names
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name.partition(".")[0] not in self._names:
             return None
-        spec = PathFinder.find_spec(name, path or [str(self._root)])
+        spec = PathFinder.find_spec(name, path or self._roots)
         if spec is None:
             raise ModuleNotFoundError(f"No module named '{name}' among the entry's files", name=name)
         if spec.submodule_search_locations:

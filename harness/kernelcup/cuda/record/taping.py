@@ -8,7 +8,7 @@ import msgspec
 
 from kernelcup.cuda.driver import call, cuda
 from kernelcup.cuda.record.recorder import Recorder
-from kernelcup.cuda.tape import MAX_TAPE_BYTES, SKIPPED_ADDRESS_BYTES, Span
+from kernelcup.cuda.tape import MAX_TAPE_BYTES, SKIPPED_ADDRESS_BYTES, Kernel, Span
 from kernelcup.protocol import calls
 
 PIECE_BYTES = calls.REPLY_LIMIT_BYTES // 2
@@ -26,6 +26,7 @@ class Taping:
         # The recorded call's output is kept alive until the tape's contents have been saved.
         self._output: Any = None
         self._saved: list[Span] = []
+        self.kernel_names: set[str] = set()
 
     def close(self) -> None:
         """CUPTI serves one subscriber at a time, so this must come before a profiler starts."""
@@ -51,6 +52,7 @@ class Taping:
             yield calls.NoTape(f"its binaries and uploads come to over {MAX_TAPE_BYTES >> 20} MiB")
             return
         self._saved = tape.saved
+        self.kernel_names = {step.operation.name for step in tape.steps if isinstance(step.operation, Kernel)}
         for start in range(0, len(encoded), PIECE_BYTES):
             yield calls.TapePiece(encoded[start : start + PIECE_BYTES])
         yield calls.TapeSent(saved_bytes=sum(span.nbytes for span in tape.saved))

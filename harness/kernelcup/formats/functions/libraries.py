@@ -5,6 +5,7 @@ a file that is missed here fails the run, and cannot change a result unseen.
 """
 
 import ast
+import importlib.util
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kernelcup.formats.imports import imported_names, syntax_nodes
+from kernelcup.formats.imports import SUPPLIED, imported_names, syntax_nodes
 from kernelcup.formats.text import INPUTS, read_text, valid_unicode
 from kernelcup.model.entry import COMPILED_SUFFIXES, HEADER_SUFFIXES, Entry, Files, stays_inside
 from kernelcup.model.errors import InputError
@@ -53,6 +54,7 @@ def read_library(tree: Path, root: str, module: str, function: str, include: Seq
         assets=dict(sorted(library.assets.items())),
         main=library.name_of(main),
         module=module,
+        further_roots=library.further_roots,
         **calling(function),
     )
 
@@ -76,24 +78,32 @@ class _Library:
         self.files: Files = {}
         self.assets: dict[str, bytes] = {}
         self._tree, self._root = tree, root
+        self._roots: dict[str, Path] = {}
+        """For each package that lies outside the root, the folder that holds it."""
         self._unread: list[Path] = []
         self._packages: set[Path] = set()
         self._whole_packages: set[Path] = set()
         self._room_bytes = MAX_LIBRARY_BYTES
+
+    @property
+    def further_roots(self) -> tuple[str, ...]:
+        return tuple(sorted({self.name_of(root) for root in self._roots.values()}))
 
     def name_of(self, path: Path) -> str:
         return valid_unicode(path.relative_to(self._tree).as_posix())
 
     def file_of(self, parts: list[str]) -> Path | None:
         *folders, last = parts
-        paths = (self._root.joinpath(*folders, name) for name in (f"{last}/__init__.py", f"{last}.py"))
+        paths = (
+            self._root_of(parts).joinpath(*folders, name) for name in (f"{last}/__init__.py", f"{last}.py")
+        )
         return next((path for path in paths if self._is_inside(path) and path.is_file()), None)
 
     def add_module(self, parts: list[str]) -> None:
         """Also adds the packages above it, and their files that are not Python, such as kernels."""
         found = [path for end in range(len(parts)) if (path := self.file_of(parts[: end + 1]))]
         self.add(found)
-        if found and (package := self._root / parts[0]).is_dir() and package not in self._packages:
+        if found and (package := self._root_of(parts) / parts[0]).is_dir() and package not in self._packages:
             self._packages.add(package)
             self.add(
                 path for path in self.files_under(package) if path.suffix not in (".py", *PROSE_SUFFIXES)
@@ -135,6 +145,8 @@ class _Library:
             strings = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
             # A registry names modules in strings.
             dotted = {match[1] for match in map(_DOTTED_NAME.fullmatch, strings) if match}
+            for name in imported_names(nodes):
+                self._find_package(name.partition(".")[0])
             for name in sorted({*imported_names(nodes), *dotted}):
                 self._follow(name, path)
             if _COMPUTES_IMPORTS.search(source):
@@ -144,12 +156,33 @@ class _Library:
             if "__file__" in source:
                 self._add_named_paths(strings, path)
 
+    def _root_of(self, parts: list[str]) -> Path:
+        return self._roots.get(parts[0], self._root)
+
+    def _find_package(self, name: str) -> None:
+        """A function in `test/` may import the package in `src/`, and must get that revision of it."""
+        if (
+            not name.isidentifier()
+            or name in SUPPLIED
+            or name in sys.stdlib_module_names
+            or self.file_of([name])
+        ):
+            return
+        places = [self._tree / folder / name / "__init__.py" for folder in ("src", "")]
+        # Elsewhere, a package of the same name as an installed one is more likely a copy that is not in use.
+        if name not in sys.modules and not importlib.util.find_spec(name):
+            places += sorted(self._tree.glob(f"*/{name}/__init__.py"))
+        for place in places:
+            if self._is_inside(place) and place.is_file() and not (self._root / name).is_dir():
+                self._roots.setdefault(name, place.parents[1])
+
     def _follow(self, name: str, importer: Path) -> None:
         parts, level = name.lstrip(".").split("."), len(name) - len(name.lstrip("."))
         if level:
-            if not importer.is_relative_to(self._root):
+            holding = (root for name, root in self._roots.items() if importer.is_relative_to(root / name))
+            if not importer.is_relative_to(root := next(holding, self._root)):
                 return
-            parts = [*importer.relative_to(self._root).parts[:-level], *parts]
+            parts = [*importer.relative_to(root).parts[:-level], *parts]
         if (
             not all(part.isidentifier() or part == "*" for part in parts)
             or parts[0] in sys.stdlib_module_names
@@ -158,7 +191,7 @@ class _Library:
         self.add_module(parts)
         if parts[-1] == "*" and len(parts) > 1 and self.file_of(parts[:-1]):
             # A package's `__all__` may name any of its modules.
-            for child in self._root.joinpath(*parts[:-1]).glob("*"):
+            for child in self._root_of(parts).joinpath(*parts[:-1]).glob("*"):
                 self.add_module([*parts[:-1], child.stem])
 
     def _add_named_paths(self, strings: set[str], module: Path) -> None:

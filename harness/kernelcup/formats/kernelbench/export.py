@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from kernelcup.formats.kernelbench.names import ProblemName, parse_problem, parse_sample
+from kernelcup.formats.kernelbench.names import RUN_FOLDER, ProblemName, parse_problem, parse_sample
 from kernelcup.model.failure import Cause
 from kernelcup.model.run import NO_DEVICE, Mode, Run, Verdict
 
@@ -19,6 +19,7 @@ UNTIMED_MS = -1.0
 class Campaign(NamedTuple):
     """Runs that belong in one set of KernelBench's files."""
 
+    folder: str
     author: str
     device: str
     settings: str
@@ -41,7 +42,13 @@ def kernelbench_files(runs: Iterable[Run], task_names: Iterable[str]) -> Iterato
     for run in runs:
         if (problem := parse_problem(run.task)) and not run.altered:
             named = parse_sample(run.name)
-            campaign = Campaign(run.author, run.environment.device, problem.settings, run.mode is Mode.TEST)
+            campaign = Campaign(
+                str(run.metadata.get(RUN_FOLDER, "")),
+                run.author,
+                run.environment.device,
+                problem.settings,
+                run.mode is Mode.TEST,
+            )
             key = named.number if named else run.received + run.submission
             tries, sample = found[campaign][problem], _sample(run)
             if key not in tries or tries[key].dated <= sample.dated:
@@ -51,8 +58,9 @@ def kernelbench_files(runs: Iterable[Run], task_names: Iterable[str]) -> Iterato
     # A quick pass in test mode must neither replace the times nor count each sample a second time.
     for campaign in [campaign for campaign in found if not campaign.only_tested]:
         found.pop(campaign._replace(only_tested=True), None)
-    for number, ((author, device, settings, _), samples) in enumerate(found.items(), 1):
-        label = re.sub(r"[^\w=,.]+", "-", f"{number}-{author}-{device}-{settings}".removesuffix("-"))[:60]
+    for number, ((folder, author, device, settings, _), samples) in enumerate(found.items(), 1):
+        words = [str(number), PurePath(folder).name, author, device, settings]
+        label = re.sub(r"[^\w=,.]+", "-", "-".join(filter(None, words)))[:80]
         for path, content in _files(samples, listed):
             yield PurePath(label if len(found) > 1 else "", path), content
 

@@ -10,6 +10,8 @@ from msgspec.structs import force_setattr
 
 SETTINGS_FILE = "kernelbench.json"
 PROBLEM_MODULE = "kernelbench_problem"
+# This key of a sample's metadata tells the run that it belongs to, since every run has the same file names.
+RUN_FOLDER = "run_folder"
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 1e-2}
 
