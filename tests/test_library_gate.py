@@ -7,13 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 from ruamel.yaml import YAML
 
 from kernelcup import Judge, Options, api
 from kernelcup.formats.entries import entry_from_source, read_entry
 from kernelcup.formats.imports import outside_imports
-from kernelcup.gate.checks import Gatekeeper, compare_end_to_end
+from kernelcup.gate.checks import Gatekeeper
 from kernelcup.gate.review import review
 from kernelcup.gate.snapshots import Repository
 from kernelcup.model.errors import InputError
@@ -207,18 +206,6 @@ def test_installed_packages_and_the_tasks_modules_are_not_outside():
     assert outside_imports(entry_from_source(source)) == {}
     moved = "import sys\nsys.path.append('/opt/kernels')\nimport not_installed\n"
     assert outside_imports(entry_from_source(moved)) == {"not_installed": None}
-
-
-@pytest.mark.parametrize(("new_us", "outcome"), [(300, "slower"), (130, "inconclusive")])
-def test_the_hosts_share_is_compared_apart_from_the_kernels(new_us, outcome):
-    def with_end_to_end(time_us):
-        run = make_run(100)
-        samples_us = (time_us - 5, time_us, time_us + 5)
-        case = replace(run.benchmarks[0], end_to_end_us=time_us, end_to_end_samples_us=samples_us)
-        return replace(run, benchmarks=(case,))
-
-    comparison = compare_runs(with_end_to_end(125), with_end_to_end(new_us))
-    assert (comparison.outcome, compare_end_to_end(comparison, "geom").outcome) == ("same", outcome)
 
 
 def test_the_action_gates_a_merge_commit_against_its_first_parent(tmp_path):

@@ -287,7 +287,7 @@ def test_every_entry_has_exactly_one_result_when_a_worker_is_killed_midway(devic
     assert sorted(run.name for run in stored()) == [f"{number}.py" for number in range(8)]
 
 
-def test_a_cluster_stops_what_is_cancelled_and_closing_cancels_the_rest():
+def test_a_cluster_stops_what_is_cancelled_and_closing_cancels_the_rest(caplog):
     def is_judging():
         return len(psutil.Process(worker.pid).children(recursive=True)) > 3
 
@@ -298,4 +298,7 @@ def test_a_cluster_stops_what_is_cancelled_and_closing_cancels_the_rest():
             assert endless.cancel()
             assert judge.submit(GOOD, kernelcup.Options(mode="test")).result(60).verdict == "accepted"
             left = judge.submit(sleeper(1000))
+            assert "no workers" not in caplog.text
+            worker.kill()
+            wait_until(lambda: f"{address} has no workers. Waiting for one" in caplog.text)
         assert left.cancelled() and wait([left], 60).done

@@ -16,6 +16,7 @@ from kernelcup.cli.arguments import make_options
 from kernelcup.cli.output import Output, write
 from kernelcup.gate.checks import Check, Gatekeeper
 from kernelcup.gate.review import exit_code, record_of, review
+from kernelcup.gate.shifts import DEFAULT_THRESHOLD
 from kernelcup.gate.snapshots import Repository
 from kernelcup.report import text
 from kernelcup.report.gate import annotations, checks_as_junit, checks_as_markdown, show_checks
@@ -26,7 +27,13 @@ from kernelcup.results.store import Store
 @click.command()
 @click.option("--base", metavar="GIT_REF", help="What the change would be merged into.")
 @click.option("--all", "every_entry", is_flag=True, help="Judge unchanged entries too, and save the runs.")
-@click.option("--threshold", type=flags.Amount(0, 1e6), default=3, metavar="PERCENT", help="By default, 3.")
+@click.option(
+    "--threshold",
+    type=flags.Amount(0, 1e6),
+    default=100 * DEFAULT_THRESHOLD,
+    metavar="PERCENT",
+    help="By default, 3.",
+)
 @click.option("--allow-unverified", is_flag=True, help="Pass what this machine cannot verify.")
 @click.option("--summary", type=flags.PATH, metavar="FILE.md", help="Write a summary in Markdown.")
 @click.option("--junit", type=flags.PATH, metavar="FILE.xml", help="Write a JUnit report.")

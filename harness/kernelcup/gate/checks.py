@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kernelcup.api import Judge
 from kernelcup.gate.changes import Change
-from kernelcup.gate.shifts import Shift, shifts_between
+from kernelcup.gate.shifts import Shift, largest_shifts, shifts_between
 from kernelcup.model.entry import Entry
 from kernelcup.model.failure import Cause
 from kernelcup.model.options import Options
@@ -92,17 +92,16 @@ class Gatekeeper:
             else "not timed"
         )
         # The summary has the largest shift of each measure, and the details have every case's.
-        ordered = sorted(worse or shifts, key=lambda shift: max(shift.ratio, 1 / max(shift.ratio, 1e-9)))
-        largest = {shift.measure: shift for shift in ordered if shift.case or shift.measure != "time"}
+        largest = [shift for shift in largest_shifts(shifts) if shift.case or shift.measure != "time"]
         details = [*(str(shift) for shift in shifts if shift.case), *run.notes]
         return Check(
             change.path,
             "failed" if worse else "passed",
-            "; ".join([overall, *map(str, largest.values())]),
+            "; ".join([overall, *map(str, largest)]),
             "\n".join(details),
             run,
             comparison.ratio,
-            whole.ratio if (whole := largest.get("end to end")) else None,
+            next((shift.ratio for shift in largest if shift.measure == "end to end"), None),
         )
 
     def _compare(self, old: Entry, new: Entry, task: Task) -> tuple[Comparison, list[Shift]]:

@@ -1,7 +1,7 @@
 """What clearly changed between two runs: the kernels' time, the whole call's time, or the peak memory."""
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
@@ -23,6 +23,11 @@ class Shift(NamedTuple):
     """The case's parameters, or nothing for the score over all cases."""
     ratio: float
     """The new value over the old."""
+
+    @property
+    def factor(self) -> float:
+        """The size of the shift, in whichever direction."""
+        return max(self.ratio, 1 / self.ratio)
 
     def __str__(self) -> str:
         words = ("lower", "higher") if self.measure == "peak memory" else ("faster", "slower")
@@ -54,7 +59,20 @@ def shifts_between(old: Run, new: Run, ranking_by: RankingBy | None = None) -> I
             and now is not None
             and abs(now - was) > LEAST_MEMORY_BYTES
         ):
-            yield Shift("peak memory", describe_params(after.params), now / max(was, LEAST_MEMORY_BYTES))
+            yield Shift(
+                "peak memory",
+                describe_params(after.params),
+                max(now, LEAST_MEMORY_BYTES) / max(was, LEAST_MEMORY_BYTES),
+            )
+
+
+def largest_shifts(shifts: Iterable[Shift]) -> list[Shift]:
+    """Keeps one shift of each measure: the worst, or if none is for the worse, the best."""
+    ordered = sorted(shifts, key=lambda shift: (shift.ratio > 1, shift.factor))
+    return sorted(
+        {shift.measure: shift for shift in ordered}.values(),
+        key=lambda shift: get_args(Measure).index(shift.measure),
+    )
 
 
 def _by_whole_calls(run: Run, ranking_by: RankingBy) -> Run:
