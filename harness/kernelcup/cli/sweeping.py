@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,20 @@ import msgspec
 
 from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import make_options, requires_sandbox
+from kernelcup.cli.arguments import existing_store, make_options, requires_sandbox
+from kernelcup.cli.boards import scoreboard_of, warn_if_overtaken
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
 from kernelcup.formats.catalog import find_task
 from kernelcup.formats.submissions import STANDARD_INPUT, Source, read_sources
 from kernelcup.model.errors import InputError
-from kernelcup.model.run import Mode, Run
-from kernelcup.model.submission import name_key
+from kernelcup.model.run import Run
+from kernelcup.model.submission import now
 from kernelcup.model.task import Task
 from kernelcup.report.boards import show_boards
 from kernelcup.report.sweeps import show_counts, summary_of
 from kernelcup.report.terminal import progress_bar
-from kernelcup.results.ranking import standings
-from kernelcup.results.store import Store, Summary
+from kernelcup.results.rejudging import share_judgement
+from kernelcup.results.store import Store
 from kernelcup.sweep.summary import SweepCounts
 
 TOP_ROWS = 5
@@ -75,30 +77,14 @@ def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, *
     if task is None:
         raise click.UsageError("Give a task with --task.")
     problem = find_task(task, collections)
-    with Store(store_path) as store:
-        if not (standing := _standing(store, problem.name)):
+    with existing_store(store_path) as store:
+        if not (standing := store.to_rejudge(problem.name)):
             raise InputError(f"{store_path} has no entries for {problem.name}.")
         stored = (store.load(run.id) for run in standing)
         submissions = (run.as_submission() for run in stored if run.entry.files)
-        _sweep(problem, collections, submissions, len(standing), store_path=store_path, **given)
-
-
-def _standing(store: Store, task: str) -> list[Summary]:
-    """A run for each author's source, oldest first. One that was sent twice keeps the earlier time."""
-    runs = [run for run in store.history(task) if run.mode == Mode.LEADERBOARD]
-    withdrawn = store.withdrawn()
-    # The copies that release 0.1 made for each version are submissions apart, and the latest one decides.
-    latest = {_source(run): run.task_version for run in reversed(runs)}
-    runs = [run for run in runs if run.submission not in withdrawn]
-    standing = {_source(run) for run in runs if run.task_version == latest[_source(run)]}
-    first: dict[tuple[str, str], Summary] = {}
-    for run in sorted(runs, key=lambda run: run.received):
-        first.setdefault(_source(run), run)
-    return [run for source, run in first.items() if source in standing]
-
-
-def _source(run: Summary) -> tuple[str, str]:
-    return name_key(run.author), run.digest
+        share = partial(share_judgement, store, began=now())
+        _sweep(problem, collections, submissions, len(standing), store_path=store_path, on_run=share, **given)
+        warn_if_overtaken(store)
 
 
 def _sweep(
@@ -115,6 +101,7 @@ def _sweep(
     store_path: Path,
     json_path: Path | None,
     author_from_folder: bool = False,
+    on_run: Callable[[Run], None] = lambda run: None,
     **given: Any,
 ) -> None:
     is_confined = require_sandbox or requires_sandbox(scheduler, allow_weak_sandbox)
@@ -130,6 +117,7 @@ def _sweep(
         )
         with contextlib.closing(runs):
             for run in runs:
+                on_run(run)
                 counts.add(run)
                 emit(run)
                 show(f"{run.name}: {run.verdict}", counts.entries, total)
@@ -139,7 +127,8 @@ def _sweep(
     if len(counts.tasks) == 1:
         ((name, counted),) = counts.tasks.items()
         with Store(store_path) as store:
-            if boards := [board for board in standings(store, name) if board.task_version == counted.version]:
+            boards = scoreboard_of(store, name).results().boards
+            if boards := [board for board in boards if board.task_version == counted.version]:
                 output.terminal.line()
                 show_boards(output.terminal, boards, TOP_ROWS)
 

@@ -8,12 +8,14 @@ from urllib.parse import quote
 
 import httpx
 import msgspec
+from msgspec.structs import replace
 
-from kernelcup.contest.messages import Boards, Explanation, History, Order, Record, Status
-from kernelcup.contest.standings import Standings
+from kernelcup.contest.messages import Boards, History, Status, StoredRun, Upload, WithdrawalReason
 from kernelcup.formats.statements import TaskStatement
 from kernelcup.formats.uploads import MAX_UPLOAD_BYTES
 from kernelcup.model.errors import InputError
+from kernelcup.results.standings import Standings
+from kernelcup.results.store import Change
 
 Answer = TypeVar("Answer")
 
@@ -49,37 +51,48 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self._http.close()
 
-    def sheets(self) -> list[TaskStatement]:
+    def statements(self) -> list[TaskStatement]:
         return self._ask(list[TaskStatement], "tasks")
 
-    def sheet(self, task: str) -> TaskStatement:
+    def statement(self, task: str) -> TaskStatement:
         return self._ask(TaskStatement, f"tasks/{quote(task, safe='')}")
 
     def boards(self, task: str | None, every_run: bool = False) -> Boards:
-        return self._ask(Boards, "boards", task=task, all=every_run)
+        """Asks for page after page, until each board is whole."""
+        first = self._ask(Boards, "boards", task=task, all=every_run)
+        rows, cursors = {board.key: board.rows for board in first.boards}, list(first.next)
+        while cursors:
+            page = self._ask(Boards, "boards", all=every_run, after=cursors.pop())
+            for board in page.boards:
+                rows[board.key] += board.rows
+            cursors += page.next
+        return replace(first, next=[])
 
     def standings(self) -> Standings:
-        return self._ask(Standings, "standings")
+        whole = page = self._ask(Standings, "standings")
+        while page.rows and len(whole.rows) < page.teams:
+            page = self._ask(Standings, "standings", offset=len(whole.rows))
+            whole.rows.extend(page.rows)
+        return whole
 
-    def history(self, task: str | None, author: str | None, limit: int) -> History:
-        return self._ask(History, "runs", task=task, author=author, limit=limit)
+    def history(self, task: str | None, author: str | None, limit: int) -> list[dict[str, Any]]:
+        runs: list[dict[str, Any]] = []
+        while (left := limit - len(runs)) and (
+            page := self._ask(History, "runs", task=task, author=author, limit=left, offset=len(runs)).runs
+        ):
+            runs += page
+        return runs
 
-    def record(self, run_id: str) -> Record:
-        return self._ask(Record, _run(run_id))
+    def record(self, run_id: str) -> StoredRun:
+        return self._ask(StoredRun, _run(run_id))
 
-    def withdraw(self, run_id: str, reason: str) -> Record:
-        return self._ask(Record, f"{_run(run_id)}/withdraw", Explanation(reason))
+    def change(self, run_id: str, change: Change, reason: str) -> StoredRun:
+        return self._ask(StoredRun, f"{_run(run_id)}/{change}", WithdrawalReason(reason))
 
-    def reinstate(self, run_id: str) -> Record:
-        return self._ask(Record, f"{_run(run_id)}/reinstate", {})
+    def submit(self, upload: Upload) -> Status:
+        return self._ask(Status, "submissions", upload)
 
-    def choose(self, run_id: str) -> Record:
-        return self._ask(Record, f"{_run(run_id)}/choose", {})
-
-    def submit(self, order: Order) -> Status:
-        return self._ask(Status, "submissions", order)
-
-    def wait(self, status: Status, on_status: Callable[[Status | None], None]) -> Record:
+    def wait(self, status: Status, on_status: Callable[[Status | None], None]) -> StoredRun:
         """`on_status` gets None while the server does not answer."""
         last_answer = time.monotonic()
         while True:

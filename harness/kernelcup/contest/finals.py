@@ -1,40 +1,42 @@
 """The final: each team's chosen entry, judged afresh with the hidden cases."""
 
+from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import NamedTuple
+from concurrent.futures import as_completed
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from kernelcup.api import Judge
-from kernelcup.contest.picks import Picks
-from kernelcup.contest.rules import Contest, Phase, in_words
-from kernelcup.contest.scoreboard import Scoreboard
-from kernelcup.contest.standings import Results, results_of
+from kernelcup.contest.rules import Contest, in_words
 from kernelcup.contest.tickets import Tickets
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Limits, Options
 from kernelcup.model.run import Run
-from kernelcup.model.submission import name_key, now
+from kernelcup.model.submission import now
+from kernelcup.results.contests import Phase, record_rules, stored_rules
+from kernelcup.results.database import as_text
+from kernelcup.results.scoreboard import Scoreboard
+from kernelcup.results.standings import Results, results_of
 from kernelcup.results.store import Store, Summary
 
-
-class Finalist(NamedTuple):
-    task: str
-    team: str
-    submission: str
-    run: str
-    """On the public cases. Until the final is published, this is the id that `withdraw` takes."""
+NAMED_RUNS = 5
 
 
 class Final:
-    """What was previewed is kept as a draft, and that very judging is what gets published."""
+    """What was previewed is kept as a draft, and those very runs are what gets published."""
 
     def __init__(self, contest: Contest, store: Store) -> None:
         self._contest, self._store = contest, store
-        self.scoreboard = Scoreboard(contest, store)
-        self.finalists = self._finalists()
+        # The final of an earlier round must not take the store from the round that has followed it.
+        known = stored_rules(store) or contest.rules
+        is_current = (known.name, known.schedule.start) == (contest.name, contest.schedule.start)
+        record_rules(store, contest.rules if is_current else known, contest.file)
+        self.scoreboard = Scoreboard(store, contest.rules)
+        self._check_whole()
+        self.finalists = self.scoreboard.finalists()
+        if not self.finalists:
+            raise InputError(f"{store.path} has no ranked run that counts for {contest.name}.")
 
     def check_publishable(self) -> None:
         schedule = self._contest.schedule
@@ -45,48 +47,60 @@ class Final:
             )
         if unjudged := Tickets(self._store).unjudged():
             raise InputError(f"The queue still holds {len(unjudged)}. Let `serve` judge them first.")
-        if self._finalists() != self.finalists:
+        self._check_whole()
+        if self.scoreboard.finalists() != self.finalists:
             raise InputError("The entries have changed meanwhile. Run `finals` again.")
 
     def judge(self, judge: Judge, limits: Limits, again: bool) -> Iterator[Run]:
-        """One run for each finalist, as it finishes."""
-        capacity = judge.capacity
+        """Yields one run for each finalist, as it finishes."""
         # An entry could note the hidden cases in its build folder, and print them when it is sent again.
         options = Options(**asdict(replace(limits, build_scope="final")))
-        judging: set[Future[Run]] = set()
-        for finalist in self.finalists:
+        judging, devices = [], judge.capacity.devices
+        for finalist in self.finalists.values():
             draft = None if again else self._draft(finalist)
-            if draft and draft.environment.device in capacity.devices:
+            if draft and draft.environment.device in devices:
                 yield draft
                 continue
             submission = self._store.submission(finalist.submission)
-            submission = replace(submission, entry=replace(submission.entry, author=finalist.team))
-            judging.add(judge.submit(submission, options, task=self._contest.final_tasks[finalist.task]))
-            if len(judging) >= capacity.width:
-                yield from self._collect(judging)
-        while judging:
-            yield from self._collect(judging)
+            submission = replace(submission, entry=replace(submission.entry, author=finalist.author))
+            judging.append(judge.submit(submission, options, task=self._contest.final_tasks[finalist.task]))
+        for future in as_completed(judging):
+            if (run := future.result()).verdict.is_judgement:
+                query = "REPLACE INTO final_drafts VALUES (:task, :version, :submission, :document)"
+                key = {"task": run.task, "version": run.task_version, "submission": run.submission}
+                self._store.database.query(query, **key, document=as_text(run))
+            yield run
 
     def results(self, runs: list[Run]) -> Results:
-        return results_of(self._contest, Phase.FINAL, map(Summary.of, runs))
+        summaries = self.scoreboard.under_team_names(map(Summary.of, runs))
+        return results_of(self._store, self._contest.rules, Phase.FINAL, summaries)
 
     def publish(self, runs: list[Run]) -> None:
+        for task, count in Counter(board.task for board in self.results(runs).boards).items():
+            if count > 1:
+                raise InputError(
+                    f"The final of {task} was timed in {count} ways, which cannot be ranked together. "
+                    "Judge it on one kind of machine, with --again."
+                )
         with self._store.database.transaction():
             self.check_publishable()
             self._store.add((run, None) for run in runs)
-            run_ids = msgspec.json.encode([run.id for run in runs]).decode()
+            run_ids = as_text([run.id for run in runs])
             self._store.database.put("finals", contest=self._contest.name, published=now(), runs=run_ids)
 
-    def _finalists(self) -> list[Finalist]:
-        picked = Picks(self._store).submissions()
-        # Scores of another device or timer cannot be compared with theirs.
-        scoring = {board.key for board in self.scoreboard.live().scoring.values()}
-        runs = self.scoreboard.every_run(None, is_public=False)
-        runs.sort(key=lambda run: (run.submission in picked, run.board in scoring, -(run.score_us or 0)))
-        chosen = {(run.task, name_key(run.author)): run for run in runs}
-        return sorted(Finalist(run.task, run.author, run.submission, run.id) for run in chosen.values())
+    def _check_whole(self) -> None:
+        if unjudged := self.scoreboard.counting.unjudged():
+            named = ", ".join(f"{run.id[:8]} by {run.author}" for run in unjudged[:NAMED_RUNS])
+            commands = " and ".join(
+                f"`rejudge --task {task}`" for task in sorted({run.task for run in unjudged})
+            )
+            raise InputError(
+                f"The final would leave out entries that have no judgement on their task's present version: "
+                f"{len(unjudged):,} in all, such as {named}. Run {commands}, "
+                "and withdraw any that cannot be judged."
+            )
 
-    def _draft(self, finalist: Finalist) -> Run | None:
+    def _draft(self, finalist: Summary) -> Run | None:
         rows = self._store.database.query(
             """SELECT document FROM final_drafts
                WHERE task = :task AND task_version = :version AND submission = :submission""",
@@ -95,16 +109,3 @@ class Final:
             submission=finalist.submission,
         )
         return msgspec.json.decode(rows[0][0], type=Run) if rows else None
-
-    def _collect(self, judging: set[Future[Run]]) -> Iterator[Run]:
-        for future in wait(judging, return_when=FIRST_COMPLETED).done:
-            judging.remove(future)
-            if (run := future.result()).verdict.is_judgement:
-                self._store.database.query(
-                    "REPLACE INTO final_drafts VALUES (:task, :version, :submission, :document)",
-                    task=run.task,
-                    version=run.task_version,
-                    submission=run.submission,
-                    document=msgspec.json.encode(run).decode(),
-                )
-            yield run

@@ -1,5 +1,7 @@
 """The store's tables. A store at version N has had the first N migrations. Released ones never change."""
 
+from kernelcup.results import early_runs
+
 
 def _immutable(*tables: str, changes: tuple[str, ...] = ("update", "delete")) -> list[str]:
     return [
@@ -7,6 +9,20 @@ def _immutable(*tables: str, changes: tuple[str, ...] = ("update", "delete")) ->
             BEGIN SELECT RAISE(ABORT, 'stored runs are immutable'); END"""
         for table in tables
         for change in changes
+    ]
+
+
+def _changing(table: str, update: str) -> list[str]:
+    return [f"DROP TRIGGER {table}_refuse_update", update, *_immutable(table, changes=("update",))]
+
+
+def _rebuilt_withdrawals(columns: str) -> list[str]:
+    return [
+        "ALTER TABLE withdrawals RENAME TO old_withdrawals",
+        f"CREATE TABLE withdrawals ({columns})",
+        "INSERT INTO withdrawals SELECT * FROM old_withdrawals",
+        "DROP TABLE old_withdrawals",
+        *_immutable("withdrawals"),
     ]
 
 
@@ -37,16 +53,28 @@ _SUBMISSIONS = [
         entry TEXT NOT NULL REFERENCES entries, metadata TEXT NOT NULL)""",
     "INSERT INTO submissions SELECT id, created, task, author, entry, '{}' FROM runs JOIN details USING (id)",
     "ALTER TABLE runs ADD COLUMN submission TEXT REFERENCES submissions",
+    *_changing("runs", "UPDATE runs SET submission = id"),
+    *_rebuilt_withdrawals(
+        "submission TEXT PRIMARY KEY REFERENCES submissions, reason TEXT NOT NULL, created TEXT NOT NULL"
+    ),
+    "DROP INDEX standings",
+    """CREATE INDEX standings ON runs (
+        task, task_version, device, timing_method, author, score_us, created, id, submission, ranked)
+        WHERE ranked""",
+    "DROP INDEX by_digest",
+    "CREATE INDEX by_source ON runs (digest, task, name)",
+    "CREATE INDEX by_submission ON runs (submission)",
+    *_immutable("submissions"),
+]
+
+# The columns `key` and `team` hold the `name_key` of a name.
+_CONTESTS = [
     "ALTER TABLE runs ADD COLUMN author_key TEXT",
-    "DROP TRIGGER runs_refuse_update",
-    "UPDATE runs SET submission = id, author_key = name_key(author)",
-    *_immutable("runs", changes=("update",)),
-    "ALTER TABLE withdrawals RENAME TO withdrawn_runs",
-    """CREATE TABLE withdrawals (
-        submission TEXT NOT NULL REFERENCES submissions, reason TEXT NOT NULL, created TEXT NOT NULL,
-        PRIMARY KEY (submission, created))""",
-    "INSERT INTO withdrawals SELECT * FROM withdrawn_runs",
-    "DROP TABLE withdrawn_runs",
+    *_changing("runs", "UPDATE runs SET author_key = name_key(author)"),
+    *_rebuilt_withdrawals(
+        """submission TEXT NOT NULL REFERENCES submissions, reason TEXT NOT NULL, created TEXT NOT NULL,
+        PRIMARY KEY (submission, created)"""
+    ),
     """CREATE TABLE reinstatements (
         submission TEXT NOT NULL REFERENCES submissions, withdrawn TEXT NOT NULL, created TEXT NOT NULL,
         PRIMARY KEY (submission, withdrawn))""",
@@ -57,14 +85,6 @@ _SUBMISSIONS = [
     """CREATE INDEX standings ON runs (
         task, task_version, device, timing_method, author_key, score_us, created, id, submission, ranked)
         WHERE ranked""",
-    "DROP INDEX by_digest",
-    "CREATE INDEX by_source ON runs (digest, task, name)",
-    "CREATE INDEX by_submission ON runs (submission)",
-    *_immutable("submissions", "withdrawals", "reinstatements"),
-]
-
-# A `key` or a `team` is a name's key. A `task` is its name.
-_CONTESTS = [
     "CREATE INDEX by_author ON runs (author_key, created)",
     """CREATE TABLE teams (
         key TEXT PRIMARY KEY, name TEXT NOT NULL, is_organiser INTEGER NOT NULL, banned_for TEXT)""",
@@ -80,13 +100,71 @@ _CONTESTS = [
     """CREATE TABLE picks (
         team TEXT NOT NULL, task TEXT NOT NULL, submission TEXT NOT NULL REFERENCES submissions,
         PRIMARY KEY (team, task))""",
-    # Apart from `runs` until they are published, so that no listing can give a hidden case away.
+    # A final's runs stay out of `runs` until it is published, so that no listing gives a hidden case away.
     """CREATE TABLE final_drafts (
         task TEXT NOT NULL, task_version TEXT NOT NULL, submission TEXT NOT NULL REFERENCES submissions,
         document TEXT NOT NULL, PRIMARY KEY (task, task_version, submission))""",
     """CREATE TABLE finals (
         number INTEGER PRIMARY KEY, contest TEXT NOT NULL, published TEXT NOT NULL, runs TEXT NOT NULL)""",
-    *_immutable("finals"),
+    *_immutable("reinstatements", "finals"),
 ]
 
-MIGRATIONS = [_RUNS, _SUBMISSIONS, _CONTESTS]
+_EARLY_RUNS = [
+    "ALTER TABLE picks RENAME TO chosen_entries",
+    "CREATE TABLE unknown_metadata (submission TEXT PRIMARY KEY REFERENCES submissions)",
+    "CREATE TABLE never_rejudged (submission TEXT PRIMARY KEY REFERENCES submissions)",
+    *early_runs.MARK_SUBMISSIONS,
+    *_changing(
+        "details",
+        """UPDATE details SET document = migrate_run(document) WHERE id IN (SELECT id FROM runs
+        WHERE submission = id OR coalesce(timing_method, '') NOT IN ('replay', 'clock'))""",
+    ),
+]
+
+_RULES = [
+    # The last row holds the rules in force, or JSON's null once the store has no contest any more.
+    "CREATE TABLE contests (number INTEGER PRIMARY KEY, rules TEXT NOT NULL, file TEXT)",
+    """CREATE TABLE sessions (
+        digest TEXT PRIMARY KEY, token TEXT NOT NULL REFERENCES tokens, ends TEXT NOT NULL)""",
+    """CREATE TABLE final_runs (
+        run TEXT REFERENCES runs, final INTEGER REFERENCES finals, PRIMARY KEY (run, final))""",
+    "INSERT INTO final_runs SELECT value, number FROM finals, json_each(runs)",
+    """CREATE TRIGGER list_final_runs AFTER INSERT ON finals
+        BEGIN INSERT OR IGNORE INTO final_runs SELECT value, new.number FROM json_each(new.runs); END""",
+    # A store whose last event was a final takes its contest from that final, until a file gives the times.
+    """WITH last AS (SELECT * FROM finals ORDER BY number DESC LIMIT 1), tasks AS (
+            SELECT task, task_version AS final_version, (
+                SELECT task_version FROM runs AS earlier WHERE earlier.submission = runs.submission AND ranked
+                AND id NOT IN (SELECT run FROM final_runs) ORDER BY created DESC) AS version
+            FROM runs WHERE id IN (SELECT value FROM last, json_each(last.runs)) GROUP BY task)
+        INSERT INTO contests (rules) SELECT json_object(
+            'name', contest,
+            'versions', json((SELECT json_group_object(task, version) FROM tasks)),
+            'final_versions', json((SELECT json_group_object(task, final_version) FROM tasks)))
+        FROM last WHERE published > (SELECT max(created) FROM runs)""",
+    # Every name that stands for a team: its own, and its members'.
+    """CREATE VIEW names AS SELECT key AS name_key, * FROM teams
+        UNION SELECT members.key, teams.* FROM members JOIN teams ON team = teams.key""",
+    "ALTER TABLE runs ADD COLUMN received_s REAL",
+    *_changing(
+        "runs",
+        "UPDATE runs SET received_s = (SELECT seconds(received) FROM submissions WHERE id = submission)",
+    ),
+    "DROP INDEX standings",
+    """CREATE INDEX ranked_by_author ON runs (author_key, score_us, received_s,
+        task, task_version, device, timing_method, id, submission, created, ranked) WHERE ranked""",
+    """CREATE INDEX ranked_by_board ON runs (
+        task, task_version, device, timing_method, score_us, received_s, id) WHERE ranked""",
+    "DROP INDEX by_submission",
+    "CREATE INDEX by_submission ON runs (submission, created)",
+    # Rows of these tables change in place, so a counter tells a reader in another process that they did.
+    "CREATE TABLE edits (count INTEGER NOT NULL)",
+    "INSERT INTO edits VALUES (0)",
+    *(
+        f"CREATE TRIGGER {table}_{edit} AFTER {edit} ON {table} BEGIN UPDATE edits SET count = count + 1; END"
+        for table in ("teams", "members", "chosen_entries", "finals")
+        for edit in ("insert", "update", "delete")
+    ),
+]
+
+MIGRATIONS = [_RUNS, _SUBMISSIONS, _CONTESTS, _EARLY_RUNS, _RULES]
