@@ -82,6 +82,9 @@ def gated(old, *attempts, **settings):
     """Takes recorded measurements through the gate, one for each time that it asks."""
 
     class Recorded:
+        def run(self, *arguments, task):
+            return old
+
         def compare(self, *arguments, task, runs=iter(attempts)):  # noqa: B008
             return compare_runs(old, next(runs))
 
@@ -96,6 +99,15 @@ def test_more_time_on_the_host_fails_if_it_is_clear_and_seen_again():
     assert gated(old, on_a_gpu(46), on_a_gpu(46)) == ("failed", "; end to end slower: 1.77")
     assert gated(old, on_a_gpu(46), on_a_gpu(26)) == gated(old, on_a_gpu(28)) == ("passed", "")
     assert gated(old, on_a_gpu(13)) == ("passed", "; end to end faster: 0.50")
+
+
+def test_each_case_of_a_function_counts_by_itself():
+    old, new = (
+        on_a_gpu(26, 9000, 9000, 9000, 9000, 9000, 9000),
+        on_a_gpu(46, 9020, 9020, 9020, 9020, 9020, 9020),
+    )
+    assert gated(old, new) == ("passed", "")
+    assert gated(old, new, new, judges_every_case=True) == ("failed", "; end to end slower: 1.77 with rows=0")
 
 
 def test_without_the_sandbox_that_it_requires_the_gate_never_passes():

@@ -71,7 +71,7 @@ def gate(
         for check in review(
             repository, "HEAD" if base is None else base, gatekeeper, collections, every_entry
         ):
-            if store and commit and (run := record_of(check, commit)):
+            if store and commit and (run := record_of(check, commit, checks)):
                 store.save(run)
                 check = replace(check, run=run)
             checks.append(check)

@@ -61,7 +61,7 @@ def outside_imports(
     outside: OutsideImports = {
         path.name.partition(".")[0]: path
         for path in map(Path, loaded)
-        if not _holds_installed_packages(path.parent)
+        if not holds_installed_packages(path.parent)
     }
     for name in sorted(filter(None, names - own - SUPPLIED - sys.stdlib_module_names - {"__main__"})):
         checked_out = PathFinder.find_spec(name, [str(folder) for folder in checkouts])

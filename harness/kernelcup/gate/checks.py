@@ -59,7 +59,8 @@ class Gatekeeper:
             return Check(change.path, "deleted", "deleted")
         if isinstance(change.new, str):
             return Check(change.path, "failed", "unreadable", change.new)
-        check = self._against_earlier(change, change.new, task)
+        # Loops time the whole call precisely. Without a baseline, none of their times reaches its cache.
+        check = self._tested_and_timed(change, change.new, replace(task, times_loops=True, baseline=None))
         if change.is_dropped and check.run and check.run.cause == Cause.NO_ENTRY_POINT:
             return Check(change.path, "deleted", "its function is gone")
         if changed_task and check.status != "failed":
@@ -69,6 +70,20 @@ class Gatekeeper:
         renamed = f" (was {change.old_path})" if change.old_path not in (None, change.path) else ""
         return replace(check, summary=check.summary + renamed)
 
+    def _tested_and_timed(self, change: Change, new: Entry, task: Task) -> Check:
+        if not task.judges_every_case:
+            return self._against_earlier(change, new, task)
+        # A function's trials run apart, since the largest of them leaves no room for two revisions.
+        tested = self._judge.run(new, replace(self._options, mode=Mode.TEST), task=task)
+        if tested.verdict is not Verdict.ACCEPTED:
+            return _not_accepted(change.path, tested)
+        check = self._against_earlier(change, new, replace(task, tests=[]))
+        assert check.run
+        left_out = [note for note in tested.notes if note not in check.run.notes]
+        launched = tuple(sorted({*tested.launched, *check.run.launched}))
+        run = replace(check.run, tests=tested.tests, launched=launched, notes=(*check.run.notes, *left_out))
+        return replace(check, run=run, details="\n".join([check.details, *left_out]).strip())
+
     def _against_earlier(self, change: Change, new: Entry, task: Task) -> Check:
         if not isinstance(change.old, Entry) or change.old.digest == new.digest:
             run = self._judge.run(new, self._options, task=task)
@@ -77,9 +92,9 @@ class Gatekeeper:
             )
         comparison, shifts = self._compare(change.old, new, task)
         # A change for the worse must show again in fresh processes, since one pair of them may be unlucky.
-        if suspects := {(shift.measure, shift.case) for shift in shifts if shift.ratio > 1 + self._threshold}:
+        if suspects := {(shift.measure, shift.case) for shift in shifts if self._is_worse(shift, new)}:
             comparison, shifts = self._compare(change.old, new, task)
-        worse = [s for s in shifts if s.ratio > 1 + self._threshold and (s.measure, s.case) in suspects]
+        worse = [s for s in shifts if self._is_worse(s, new) and (s.measure, s.case) in suspects]
         run = comparison.new
         if comparison.old.verdict is not Verdict.ACCEPTED:
             reason = f"not compared, as its earlier revision was {comparison.old.verdict}"
@@ -104,9 +119,14 @@ class Gatekeeper:
             next((shift.ratio for shift in largest if shift.measure == "end to end"), None),
         )
 
+    def _is_worse(self, shift: Shift, entry: Entry) -> bool:
+        """A contest's entry may trade memory for speed, since only a library's users pay for it."""
+        return shift.ratio > 1 + self._threshold and (shift.measure != "peak memory" or bool(entry.module))
+
     def _compare(self, old: Entry, new: Entry, task: Task) -> tuple[Comparison, list[Shift]]:
         comparison = self._judge.compare(old, new, self._options, task=task)
-        return comparison, list(shifts_between(comparison.old, comparison.new, task.ranking_by))
+        ranking_by = None if task.judges_every_case else task.ranking_by
+        return comparison, list(shifts_between(comparison.old, comparison.new, ranking_by))
 
 
 def _alone(path: str, run: Run, reason: str, is_verified: bool = True) -> Check:

@@ -1,5 +1,6 @@
 """The functions that a library declares in its pyproject.toml, and which of them a change touched."""
 
+import json
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,24 +9,58 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from kernelcup.formats.functions.cases import Operator
 from kernelcup.formats.functions.libraries import read_library
+from kernelcup.formats.functions.tasks import read_function_task
 from kernelcup.formats.text import PLAIN_SPACES, read_text
 from kernelcup.gate.changes import Change, IsTouched
 from kernelcup.gate.snapshots import Snapshots, read_or_explain
-from kernelcup.model.entry import Entry
+from kernelcup.model.entry import Entry, digest_of
 from kernelcup.model.errors import InputError
+from kernelcup.model.task import Task
 
 PROJECT_FILE = "pyproject.toml"
 
 
-class Declaration(Struct, frozen=True, forbid_unknown_fields=True):
-    task: Annotated[str, Meta(pattern=r"^[^/\0]{1,100}\Z")]
-    function: Annotated[str, Meta(pattern=r"^\w{1,100}(\.\w{1,100})*:\w+\Z")]
+FunctionName = Annotated[str, Meta(pattern=r"^\w{1,100}(\.\w{1,100})*:\w+\Z")]
+
+
+class Declaration(Operator, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A row names a task, or it makes its own from a reference, inputs and the keys of `Operator`."""
+
+    function: FunctionName
+    task: Annotated[str, Meta(pattern=r"^[^/\0]{1,100}\Z")] = ""
+    reference: FunctionName = ""
+    inputs: FunctionName = ""
     root: str = "."
     include: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.task and (self.reference or self.inputs or self.operator != Operator()):
+            raise ValueError("a row with `task` takes no `reference`, `inputs`, `cases` or the like")
+        if not self.task and not (self.reference and self.inputs):
+            raise ValueError("a row needs `task`, or both `reference` and `inputs`")
+
     def __str__(self) -> str:
-        return f"{self.function} on {self.task}"
+        return f"{self.function} on {self.task}" if self.task else f"{self.function} against {self.reference}"
+
+    @property
+    def operator(self) -> Operator:
+        return Operator(**{key: getattr(self, key) for key in Operator.__struct_fields__})
+
+    @property
+    def task_key(self) -> str:
+        """Rows that make the same demands have the same key. A slash keeps it apart from a task's name."""
+        demands = json.loads(msgspec.json.encode([self.inputs, self.operator]))
+        return self.task or f"{self.reference}/{digest_of(demands)}"
+
+    def read_task(self, tree: Path) -> Task | str:
+        return read_or_explain(
+            tree,
+            lambda: read_function_task(
+                tree, self.reference, self.inputs, self.operator, self.root, self.include
+            ),
+        )
 
     def read(self, tree: Path) -> Entry | str:
         module, _, function = self.function.partition(":")
@@ -45,7 +80,7 @@ def declared_in(snapshot: Path) -> list[Declaration] | str:
         table = msgspec.convert(tools.get("kernelcup", {}) if isinstance(tools, dict) else {}, _Table)
     except (InputError, tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
         return str(error).replace(f"{snapshot}/", "")
-    return list(dict.fromkeys(table.entries))
+    return table.entries
 
 
 class Library:
@@ -61,11 +96,26 @@ class Library:
 
     @property
     def tasks(self) -> set[str]:
-        return {row.task for row in self._base + self._proposed}
+        return {row.task for row in self._base + self._proposed if row.task}
+
+    @property
+    def own_tasks(self) -> list[str]:
+        """The keys of the tasks that rows make from a reference."""
+        return list(dict.fromkeys(row.task_key for row in self._base + self._proposed if not row.task))
+
+    def revisions_of_task(self, key: str) -> list[Task | str | None]:
+        """Reads a row's own task at the base, at the fork and in the change, wherever it is declared."""
+        rows = (
+            [row for row in table if row.task_key == key]
+            for table in (self._base, self._fork, self._proposed)
+        )
+        return [
+            found[0].read_task(tree) if found else None for found, tree in zip(rows, self._trees, strict=True)
+        ]
 
     def changes(self, task: str, is_touched: IsTouched) -> Iterator[Change]:
         base, fork, proposed = (
-            {(row.function, row.root): row for row in table if row.task == task}
+            {(row.function, row.root): row for row in table if row.task_key == task}
             for table in (self._base, self._fork, self._proposed)
         )
         dropped = [fork[key] for key in base if key in fork and key not in proposed and not self.fault]

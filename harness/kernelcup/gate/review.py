@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -52,9 +53,11 @@ def review(
         yield from _remove_escaping_links(snapshots)
         # Only a library needs all of its files, and its links may lead anywhere among them.
         if any(map(declared_in, snapshots)):
-            trees = snapshots._replace(
-                fork=repository.copy_commit(fork, folder / "whole-fork"),
-                change=repository.copy_working_tree(folder / "whole-change"),
+            whole_fork = repository.copy_commit(fork, folder / "whole-fork")
+            trees = Snapshots(
+                whole_fork if tip == fork else repository.copy_commit(tip, folder / "whole-base"),
+                whole_fork,
+                repository.copy_working_tree(folder / "whole-change"),
             )
         searched = _in_order_of_trust(inner, snapshots.base)
         edited = [path for path in repository.changed_since(fork) if path.suffix not in PROSE_SUFFIXES]
@@ -65,7 +68,7 @@ def review(
         ).checks():
             runs += [check.run] if check.run else []
             yield _presentable(check, snapshots)
-        if library.tasks:
+        if library.tasks or library.own_tasks:
             within = (path.relative_to(repository.root) for path in edited)
             for check in uncovered_kernels(
                 trees, [path for path in within if path.parts[0] not in ROOTS], runs
@@ -82,11 +85,16 @@ def exit_code(checks: Sequence[Check], allow_unverified: bool) -> int:
     return 3 if any(check.is_in_the_way(allow_unverified) for check in checks) else 0
 
 
-def record_of(check: Check, commit: Commit) -> Run | None:
-    """Gives the check's run as `gate --all` saves it. An entry's path names it from commit to commit."""
-    return check.run and replace(
+def record_of(check: Check, commit: Commit, earlier: Sequence[Check]) -> Run | None:
+    """Gives the check's run as `gate --all` saves it, under a name that follows it from commit to commit."""
+    if check.run is None:
+        return None
+    # One function may be declared against one reference several times, with other cases.
+    namesakes = sum(other.path == check.path and other.run is not None for other in earlier)
+    return replace(
         check.run,
-        name=check.run.name if check.run.entry.module else check.path,
+        name=(check.run.name if check.run.entry.module else check.path)
+        + f" ({namesakes + 1})" * (namesakes > 0),
         commit=commit.name,
         metadata={"committed": commit.date, "subject": commit.subject},
     )
@@ -143,6 +151,8 @@ class _Review:
             yield Check(PROJECT_FILE, "failed", "unreadable", fault)
         for name in sorted(task_folders(change, *ROOTS) | task_folders(fork, *ROOTS) | self.library.tasks):
             yield from self._task(name)
+        for key in self.library.own_tasks:
+            yield from self._own_task(key)
 
     def _task(self, name: str) -> Iterator[Check]:
         path = f"{TASKS}/{name}"
@@ -156,18 +166,31 @@ class _Review:
         elif proposed is None and fork is not None:
             yield Check(path, "deleted", "deleted")
 
-        def is_touched(entry: Entry) -> bool:
-            return self.every_entry or changed is not None or self._imports_edited_code(entry)
-
+        is_touched = partial(self._is_touched, changed)
         before, after = entries_of(self.snapshots.fork, name), entries_of(self.snapshots.change, name)
         for change in [*changes_between(before, after, is_touched), *self.library.changes(name, is_touched)]:
-            check = self._entry(change, name, judging, changed)
-            loaded = check.run.imported if check.run else ()
-            if check.status == "passed" and (
-                imports := self._outside_imports(change.old, change.new, loaded=loaded)
-            ):
-                check = _not_vouched_for(check, imports)
-            yield check
+            yield self._minding_imports(change, self._entry(change, name, judging, changed))
+
+    def _own_task(self, key: str) -> Iterator[Check]:
+        base, fork, proposed = self.library.revisions_of_task(key)
+        judging = base if isinstance(base, Task) else None
+        changed = proposed if isinstance(proposed, Task) and _demands(proposed) != _demands(fork) else None
+        is_broken = isinstance(proposed, str) and proposed != fork
+        for change in self.library.changes(key, lambda entry: is_broken or self._is_touched(changed, entry)):
+            if change.new is not None and (is_broken or not (judging or changed)):
+                fault = proposed if isinstance(proposed, str) else str(base)
+                yield Check(change.path, "failed", "its reference or inputs cannot be read", fault)
+            else:
+                yield self._minding_imports(change, self._entry(change, key, judging, changed))
+
+    def _is_touched(self, changed_task: Task | None, entry: Entry) -> bool:
+        return self.every_entry or changed_task is not None or self._imports_edited_code(entry)
+
+    def _minding_imports(self, change: Change, check: Check) -> Check:
+        if check.status != "passed" or check.run is None:
+            return check
+        outside = self._outside_imports(change.old, change.new, loaded=check.run.imported)
+        return _not_vouched_for(check, outside) if outside else check
 
     def _entry(self, change: Change, name: str, judging: Task | None, changed: Task | None) -> Check:
         if judging:

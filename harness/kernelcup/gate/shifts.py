@@ -52,7 +52,7 @@ def shifts_between(old: Run, new: Run, ranking_by: RankingBy | None = None) -> I
             if found.ratio and found.outcome in ("faster", "slower"):
                 yield Shift(measure, case, found.ratio)
     for before, after in zip(old.benchmarks, new.benchmarks, strict=False):
-        was, now = getattr(before, "peak_memory_bytes", None), getattr(after, "peak_memory_bytes", None)
+        was, now = before.peak_memory_bytes, after.peak_memory_bytes
         if (
             before.params == after.params
             and was is not None

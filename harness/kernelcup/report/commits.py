@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kernelcup.gate.shifts import DEFAULT_THRESHOLD, largest_shifts, shifts_between
 from kernelcup.model.run import Run, Verdict
 from kernelcup.model.statistics import score
@@ -88,10 +90,13 @@ def _row(run: Run, earlier: list[Run]) -> CommitRow:
         is_worse = run.verdict is not Verdict.ACCEPTED
     # A commit that mends a function is compared with the last one in which it worked.
     timed = next((other for other in reversed(earlier) if other.score_us), None)
-    if timed and run.score_us and timed.task_version != run.task_version:
-        changes.append("the task changed, so times are not compared")
+    if timed and run.score_us and [c.params for c in timed.benchmarks] != [c.params for c in run.benchmarks]:
+        changes.append("the cases changed, so times are not compared")
     elif timed:
-        shifts = [shift for shift in shifts_between(timed, run) if shift.factor > 1 + DEFAULT_THRESHOLD]
+        # A reference that imports the library has a new version at nearly every commit.
+        found = shifts_between(replace(timed, task_version=run.task_version), run)
+        shifts = [shift for shift in found if shift.factor > 1 + DEFAULT_THRESHOLD]
         changes += map(str, largest_shifts(shifts))
+        changes += ["the task changed too"] if shifts and timed.task_version != run.task_version else []
         is_worse |= any(shift.ratio > 1 for shift in shifts)
     return CommitRow(run, changes, is_worse)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from kernelcup.report.commits import histories
 from kernelcup.report.contests import phase_note
 from kernelcup.report.html import charts, macro, templates
 from kernelcup.results.ranking import Board, Row
@@ -61,6 +62,9 @@ def render_page(
             colour_left -= sum(map(len, run.entry.files.values()))
             if fits(source := macro(environment, "boards.html", "source", run, row.author, colour_left >= 0)):
                 section.sources.append(source)
+    judged_commits = histories(scoreboard.store.by_commit(scoreboard.task)) if rules is None else []
+    drawn_histories = (macro(environment, "commits.html", "history", found) for found in judged_commits)
+    fitting_histories = list(filter(fits, drawn_histories))
     standings = results.standings if rules and with_standings else None
     teams = standings.rows[: max(top or 0, STANDINGS_ROWS)] if standings else []
     html = environment.get_template("report.html").render(
@@ -71,6 +75,7 @@ def render_page(
         standings=standings,
         teams=teams,
         sections=sections,
+        histories=fitting_histories,
         abridged=ABRIDGED if is_abridged else None,
     )
     return html, is_abridged

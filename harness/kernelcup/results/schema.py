@@ -167,4 +167,7 @@ _RULES = [
     ),
 ]
 
-MIGRATIONS = [_RUNS, _SUBMISSIONS, _CONTESTS, _EARLY_RUNS, _RULES]
+# From here on, the document of an entry of several files holds only their keys, under `file_keys`.
+_FILES = ["CREATE TABLE files (key TEXT PRIMARY KEY, content TEXT NOT NULL)", *_immutable("files")]
+
+MIGRATIONS = [_RUNS, _SUBMISSIONS, _CONTESTS, _EARLY_RUNS, _RULES, _FILES]

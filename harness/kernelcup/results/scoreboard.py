@@ -57,7 +57,7 @@ class Scoreboard:
         self, store: Store, rules: Rules | None, task: str | None = None, with_teams: bool = True
     ) -> None:
         """With a `task`, it reads and shows no other. Without teams, every author counts as themselves."""
-        self.store, self.rules, self._task, self._with_teams = store, rules, task, with_teams
+        self.store, self.rules, self.task, self._with_teams = store, rules, task, with_teams
         self._schedule = rules.schedule if rules else Schedule()
         self._lock = threading.RLock()
         self._revision: Revision | None = None
@@ -145,7 +145,7 @@ class Scoreboard:
         return [run if run.author == name else run._replace(author=name) for run, name in names]
 
     def _shows(self, task: str) -> bool:
-        return self._task is None or task.casefold() == self._task.casefold()
+        return self.task is None or task.casefold() == self.task.casefold()
 
     def _finalists(self) -> dict[str, Summary]:
         chosen = {submission: number for number, submission in enumerate(self.store.chosen(), 1)}
@@ -230,7 +230,7 @@ class Scoreboard:
                 WHERE {which} AND (:task IS NULL OR task = :task COLLATE NOCASE) AND {COUNTS}
                 ORDER BY author_key, score_us, received_s""",
             authors=as_text(authors),
-            task=self._task,
+            task=self.task,
         )
         found: dict[str, list[Summary]] = {
             key: [] for key in (self._improvements if authors is None else authors)

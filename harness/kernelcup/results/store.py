@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple, Self
 
 import msgspec
 
-from kernelcup.model.entry import Entry, digest_of
+from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run, Withdrawal
 from kernelcup.model.submission import Submission, moment, name_key, now
 from kernelcup.results.database import Database, as_text
+from kernelcup.results.entries import put_entry, whole_entry
 
 Change = Literal["choose", "unchoose", "withdraw", "reinstate"]
 
@@ -93,17 +94,14 @@ class Store:
 
     def receive(self, submission: Submission, task: str) -> None:
         """Records a submission, judged or not, unless it is known."""
-        entry = msgspec.to_builtins(submission.entry)
-        key = digest_of(entry)
         with self.database.transaction():
-            self.database.put("entries", key=key, document=as_text(entry))
             self.database.put(
                 "submissions",
                 id=submission.id,
                 received=submission.received,
                 task=task,
                 author=submission.entry.author,
-                entry=key,
+                entry=put_entry(self.database, submission.entry),
                 metadata=as_text(submission.metadata),
             )
 
@@ -156,8 +154,18 @@ class Store:
             found = "more than one run" if rows else "no run"
             raise NoSuchRun(f"{self.path} has {found} whose id begins with '{id_prefix}'.")
         with self.database.naming_errors():
-            details, entry = map(msgspec.json.decode, rows[0])
+            details, entry = msgspec.json.decode(rows[0][0]), whole_entry(self.database, rows[0][1])
             return msgspec.convert(details | {"entry": entry}, Run)
+
+    def by_commit(self, task: str | None) -> list[Run]:
+        """Gives the runs that `gate --all` saved, without their sources."""
+        query = f"""SELECT document FROM runs JOIN details USING (id) WHERE mode = 'benchmark' AND {_OF_TASK}
+                    AND json_extract(document, '$.commit') IS NOT NULL AND NOT {_WITHDRAWN}"""
+        documents = (msgspec.json.decode(text) for (text,) in self.database.query(query, task=task))
+        with self.database.naming_errors():
+            return [
+                msgspec.convert(run | {"entry": {"name": run["name"], "files": {}}}, Run) for run in documents
+            ]
 
     def submission(self, submission_id: str) -> Submission:
         ((received, task, metadata, entry),) = self.database.query(
@@ -166,7 +174,7 @@ class Store:
             id=submission_id,
         )
         with self.database.naming_errors():
-            sent = msgspec.json.decode(entry, type=Entry)
+            sent = msgspec.convert(whole_entry(self.database, entry), Entry)
             known = {"received": received, "task": task, "metadata": msgspec.json.decode(metadata)}
         return Submission(entry=sent, id=submission_id, **known)
 
@@ -243,13 +251,13 @@ class Store:
         if is_new:
             self.receive(run.as_submission(), run.task)
             details = msgspec.to_builtins(run)
-            entry = details.pop("entry")
+            del details["entry"]
             row = dict(zip(_RUN_COLUMNS, Summary.of(run), strict=False))
             self.database.put(
                 "runs", **row, author_key=name_key(run.author), received_s=moment(run.received).timestamp()
             )
-            self.database.put("entries", key=digest_of(entry), document=as_text(entry))
-            self.database.put("details", id=run.id, entry=digest_of(entry), document=as_text(details))
+            entry = put_entry(self.database, run.entry)
+            self.database.put("details", id=run.id, entry=entry, document=as_text(details))
         elif self.load(run.id) != run:
             raise InputError(f"{self.path} already has a different run with the id {run.id}.")
         if withdrawal:

@@ -41,6 +41,7 @@ def _joined(first: JobReport, second: JobReport) -> JobReport:
         profile=one.profile or other.profile,
         stand_in=one.stand_in or other.stand_in,
         skipped_tuning=one.skipped_tuning or other.skipped_tuning,
+        used={kind: names | other.used.get(kind, set()) for kind, names in one.used.items()},
         probes=other.probes
         | {probe: how for probe, how in one.probes.items() if other.probes.get(probe) != "failed"},
         notes=list(dict.fromkeys(one.notes + other.notes)),

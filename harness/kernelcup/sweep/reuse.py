@@ -58,13 +58,13 @@ class KnownRuns:
             and is_same_board
             # Any other altered run may have been altered in another way.
             and (run.id in self._own_altered if request.choices.is_altered else not run.altered)
-            # Code that it imports from outside itself may have changed since.
-            and (run.created >= self._began or not (self._again or self._imports_from_outside(run)))
+            and (run.created >= self._began or not (self._again or self._may_be_stale(run)))
         )
 
-    def _imports_from_outside(self, summary: Summary) -> bool:
+    def _may_be_stale(self, summary: Summary) -> bool:
         run = self._store.load(summary.id)
-        return bool(outside_imports(run.entry, loaded=run.imported))
+        # The gate times calls in its own way, and outside code may have changed since.
+        return bool(run.commit or outside_imports(run.entry, loaded=run.imported))
 
     def _is_superseded(self, run: Summary, submission: Submission) -> bool:
         """Tells whether a sample's file has held other code since, which an export would take for its own."""
