@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernelcup.contest.scoreboard import Scoreboard
 
 from kernelcup import InputError, Options
 from kernelcup.contest.finals import Final
 from kernelcup.contest.reading import read_contest
 from kernelcup.contest.roster import Roster
 from kernelcup.contest.rules import Refusal
-from kernelcup.contest.scoreboard import Scoreboard
 from kernelcup.model.options import Limits
 from kernelcup.model.run import Environment
 from kernelcup.results.ranking import boards_in, records

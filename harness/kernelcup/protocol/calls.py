@@ -123,6 +123,14 @@ class Interpreting(Message, frozen=True):
     """Triton's interpreter has begun another program, so it is slow rather than stuck."""
 
 
+class Used(Message, frozen=True):
+    """The entry has launched a kernel, or loaded a module that is neither its own nor installed."""
+
+    kind: Literal["kernel", "module"]
+    name: Annotated[str, Meta(max_length=MAX_HEADLINE_CHARACTERS)]
+    """A module is named by its path."""
+
+
 class Overflow(Message, frozen=True):
     """The output needs a larger outbox."""
 
@@ -175,5 +183,15 @@ class Saved(Message, frozen=True):
 Request = Start | Load | Map | Prepare | Go | Repeat | SendTape | Save | Prebuild
 TapeReply = TapePiece | TapeSent | NoTape | Saved
 Reply = (
-    Started | Loaded | Armed | Building | Interpreting | Overflow | Returned | Repeated | TapeReply | Failed
+    Started
+    | Loaded
+    | Armed
+    | Building
+    | Interpreting
+    | Used
+    | Overflow
+    | Returned
+    | Repeated
+    | TapeReply
+    | Failed
 )

@@ -14,11 +14,13 @@ from kernelcup.model.entry import Entry, lay_out
 def import_library(entry: Entry, folder: Path) -> ModuleType:
     assert entry.module
     lay_out(entry.assets, folder)
+    for root in entry.further_roots:
+        prefer_own_modules(folder / root)
     prefer_own_modules(folder / entry.import_root, entry.module)
     return importlib.import_module(entry.module)
 
 
-def prefer_own_modules(root: Path, main: str) -> None:
+def prefer_own_modules(root: Path, main: str = "") -> None:
     """From now on `main`, and all that lies in `root`, is imported from there."""
     own = {main.partition(".")[0], *(module.name for module in pkgutil.iter_modules([str(root)]))}
     for finder in sys.meta_path:

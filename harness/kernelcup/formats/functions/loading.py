@@ -17,8 +17,10 @@ from kernelcup.model.failure import Cause, Rejection
 from kernelcup.worker.own_packages import prefer_own_modules
 
 
-def imported(loader_file: str, module: str, function: str, root: str | None) -> Any:
+def imported(loader_file: str, module: str, function: str, root: str | None, *further_roots: str) -> Any:
     """Without a `root` among the loader's files, the module is an installed one."""
+    for further in further_roots:
+        prefer_own_modules(Path(loader_file).parent / further)
     if root is not None:
         prefer_own_modules(Path(loader_file).parent / root, module)
     if not callable(found := getattr(importlib.import_module(module), function, None)):

@@ -75,6 +75,7 @@ def loaded_by_name(library: Entry, module: str) -> Entry:
         library.module,
         library.function or "custom_kernel",
         str(library.import_root) if library.files else None,
+        *library.further_roots,
     )
     return loader_entry(library.name, module, f"imported(__file__, *{arguments!r})", [library])
 
