@@ -97,7 +97,7 @@ class Bench:
             request = replays.Load(msgspec.msgpack.encode(self.tape), PAGE_BYTES, NBYTES, [NBYTES], [0], 1.0)
             self.player = Player(Context(HeldRange()), request, GPU.share(self._box))
         self._box[:NBYTES].view("i4")[:] = x
-        self.reading = self.player.play()
+        self.reading = self.player.play(without_own_kernels=False)
         first, *self.nodes, last = GPU.launched_graphs[-1]
         assert (first.name, last.name) == ("stamp", "stamp")
         self.before_the_last_stamp = sorted(map(self.nodes.index, last.after))
@@ -299,7 +299,23 @@ def test_kernels_that_torch_loaded_are_not_the_entrys_own():
 
     assert [binary.is_own for _, binary in sorted(bench.tape.binaries.items())] == [True, False]
     assert bench.replay([1, 0, 0, 0]) == [54, 0, 0, 0]
-    assert bench.player.own_share() == pytest.approx(0.25)
+    assert bench.player.shares().own_share == pytest.approx(0.25)
+
+
+@on_a_fake_gpu
+def test_each_kernel_is_described_and_the_longest_comes_first():
+    bench, (_, once, twice) = Bench(), load(once=times(2), _Z5twicev=times(3))
+
+    with bench.recording():
+        launch(once, bench.x, bench.out)
+        for _ in range(2):
+            launch(twice, bench.out, bench.out, dimensions=(33, 2, 2, 100, 1, 1, 47 << 10))
+
+    bench.replay([1, 0, 0, 0])
+    first, second = map(msgspec.structs.astuple, bench.player.shares().kernels)
+    # Four blocks fit, and each takes four whole warps of the 64.
+    assert first == ("twice()", True, 2, 2.0, 132, 100, 40, 16, 48 << 10, 0.25, 0.25)
+    assert second[:4] == ("once", True, 1, 1.0)
 
 
 @on_a_fake_gpu

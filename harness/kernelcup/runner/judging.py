@@ -124,8 +124,9 @@ def _beside_baseline(run: Run, request: Request, executor: Executor, caller: Cal
     numbered = {number: case for number, case in enumerate(run.benchmarks, 1) if case.time_us}
     unknown = [case.params for case in numbered.values() if known.get(case.params) is None]
     if missing := [case for case in cases if case.kind == "benchmark" and case.params in unknown]:
-        # What was set for the entry is not meant for the baseline.
-        plain = Choices(mode=choices.mode), Limits(require_sandbox=limits.require_sandbox)
+        # What was set for the entry is not meant for the baseline, unless that is a caller's code too.
+        usual = Limits(require_sandbox=limits.require_sandbox)
+        plain = Choices(mode=choices.mode), limits if task.is_untrusted else usual
         finished = executor.execute(task, [task.baseline], missing, "baseline", *plain, caller).finished
         if failure := finished.failure:
             return _noting(run, f"The baseline could not be timed ({failure.verdict}). {failure}")
