@@ -61,7 +61,8 @@ def gate(
     if base is None and not every_entry:
         raise click.UsageError("Give --base, the branch that the change would be merged into, or --all.")
     output, repository = Output(json_path, summary, junit), Repository(Path.cwd())
-    commit, checks = repository.head() if every_entry else None, []
+    commit = repository.head() if every_entry else None
+    checks: list[Check] = []
     with (
         Store(store_path, writing=True) if commit else contextlib.nullcontext() as store,
         judging_progress() as show,
