@@ -12,7 +12,7 @@ import msgspec
 
 from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import existing_store, make_options
+from kernelcup.cli.arguments import existing_store, make_options, requires_sandbox
 from kernelcup.cli.boards import scoreboard_of, warn_if_overtaken
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
 from kernelcup.formats.catalog import find_task
@@ -46,6 +46,7 @@ again = click.option("--again", is_flag=True, help="Judge even what the store al
 @flags.scheduler
 @again
 @flags.judging
+@flags.weak_sandbox
 @flags.store
 @flags.json
 def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ...], **given: Any) -> None:
@@ -68,6 +69,7 @@ def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ..
 @flags.scheduler
 @again
 @flags.judging
+@flags.weak_sandbox
 @flags.store
 @flags.json
 def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, **given: Any) -> None:
@@ -93,6 +95,8 @@ def _sweep(
     *,
     scheduler: str | None,
     again: bool,
+    require_sandbox: bool,
+    allow_weak_sandbox: bool,
     device: str,
     store_path: Path,
     json_path: Path | None,
@@ -100,7 +104,8 @@ def _sweep(
     on_run: Callable[[Run], None] = lambda run: None,
     **given: Any,
 ) -> None:
-    output, options = Output(json_path), make_options(**given)
+    is_confined = require_sandbox or requires_sandbox(scheduler, allow_weak_sandbox)
+    output, options = Output(json_path), make_options(require_sandbox=is_confined, **given)
     counts, started = SweepCounts(collections), time.monotonic()
     with (
         _json_stream(json_path, counts) as emit,

@@ -1,7 +1,7 @@
 """The one result type."""
 
 from enum import StrEnum
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
@@ -12,6 +12,9 @@ from kernelcup.model.profile import KernelUse, Profile
 from kernelcup.model.reward import reward_of
 from kernelcup.model.submission import Submission
 from kernelcup.model.task import Params
+
+if TYPE_CHECKING:
+    from kernelcup.report.scaling import Plot
 
 RUN_FORMAT = 1
 NO_DEVICE = "none"
@@ -106,11 +109,18 @@ class Location(Struct, frozen=True):
 class CaseResult(Struct, frozen=True, kw_only=True):
     params: Params
     verdict: Verdict
+    cause: str | None = None
+    message: str = ""
+    """These two are set in the check of a function, where many cases may fail."""
     accuracy: Accuracy = Accuracy()
     time_us: float | None = None
+    backward_us: float | None = None
+    """For a case with a backward pass: `time_us`, less that of the forward pass alone."""
     interval_us: tuple[float, float] | None = None
     """This interval holds the true median with 95% confidence."""
     end_to_end_us: float | None = None
+    peak_memory_bytes: int | None = None
+    """The most that a call holds at once in torch's allocator, with its output and without its inputs."""
     proof: Proof | None = None
     """What vouches for `time_us`. A stored run whose timer was in the entry's own process has None."""
     not_replayed: str | None = None
@@ -191,6 +201,12 @@ class Run(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     output: str = ""
     """The start and the end of what the entry printed."""
+    launched: tuple[str, ...] = ()
+    """The names of the kernels that the entry's own process saw it launch."""
+    imported: tuple[str, ...] = ()
+    """The paths of the modules that it loaded from outside itself and outside Python's own folders."""
+    commit: str | None = None
+    """The commit that `gate --all` judged. It ends in `-dirty` if code had been edited since."""
     duration_s: float = 0.0
     environment: Environment
     entry: Entry
@@ -204,6 +220,29 @@ class Run(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         force_setattr(self, "reward", reward_of(self))
         force_setattr(self, "feedback", feedback_on(self))
+
+    def raise_if_rejected(self) -> None:
+        """Raises `AssertionError` with the whole table. A run that was not judged has not passed."""
+        __tracebackhide__ = True
+        if self.verdict is not Verdict.ACCEPTED:
+            raise AssertionError(f"{self.verdict}: {self.headline}\n\n{self}")
+
+    # Python and notebooks ask the object itself how it looks, so the model has to call upwards for that.
+    def __str__(self) -> str:
+        from kernelcup.report.checks import check_text
+
+        return check_text(self)
+
+    def _repr_mimebundle_(self, **wishes: object) -> dict[str, str]:
+        from kernelcup.report.checks import check_html
+
+        return {"text/plain": str(self), "text/html": check_html(self)}
+
+    def plot(self, size: str | None = None) -> "Plot":
+        """Time against that key of the cases, beside the reference's."""
+        from kernelcup.report.scaling import plot
+
+        return plot(self, size)
 
     def as_submission(self) -> Submission:
         entry = replace(self.entry, author=self.author)
