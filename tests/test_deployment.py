@@ -12,6 +12,10 @@ import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect
+from selenium import webdriver
+from selenium.common import WebDriverException
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.ui import WebDriverWait
 
 from serving import (
     CONTEST,
@@ -27,11 +31,11 @@ from serving import (
     sign_in,
     write_contest,
 )
-from support import cli, wait_until, write
+from support import PLAIN, cli, wait_until, write
 from test_sweep import cluster
 
 CADDY = shutil.which("caddy")
-FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
+FIREFOX, GECKODRIVER = shutil.which("firefox"), shutil.which("geckodriver")
 # Besides the site's block from the docs, this keeps Caddy on loopback and out of the machine's trust store.
 CADDYFILE = """{{
     admin off
@@ -39,7 +43,7 @@ CADDYFILE = """{{
     auto_https disable_redirects
     default_bind 127.0.0.1
 }}
-localhost:{port} {{
+127.0.0.1:{port} {{
     tls internal
     reverse_proxy {server}
 }}
@@ -49,11 +53,13 @@ localhost:{port} {{
 @contextlib.contextmanager
 def behind_caddy(url):
     """Yields the proxy's address, and the file of the authority that signed its certificate."""
+    if CADDY is None:
+        pytest.skip("there is no Caddy")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     write("Caddyfile", CADDYFILE.format(port=port, server=url))
     home = dict.fromkeys(("HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME"), str(Path.cwd()))
-    authority, address = Path("caddy/pki/authorities/local/root.crt"), f"https://localhost:{port}"
+    authority, address = Path("caddy/pki/authorities/local/root.crt"), f"https://127.0.0.1:{port}"
 
     def answers():
         with contextlib.suppress(OSError, httpx.TransportError):
@@ -69,24 +75,47 @@ def behind_caddy(url):
             caddy.kill()
 
 
-@pytest.fixture(params=["chromium", "firefox"])
-def browser(request, playwright):
-    if request.param == "chromium":
-        yield request.getfixturevalue("chromium")
-    elif FIREFOX is None:
-        pytest.skip("there is no Firefox")
-    else:
-        # This channel drives an ordinary Firefox, by WebDriver BiDi.
-        with playwright.firefox.launch(channel="moz-firefox", executable_path=FIREFOX) as firefox:
-            yield firefox
+@pytest.fixture
+def firefox():
+    """Selenium drives a released Firefox, where Playwright needs a build of its own."""
+    if not (FIREFOX and GECKODRIVER):
+        pytest.skip("there is no Firefox with geckodriver")
+    options = webdriver.FirefoxOptions()
+    options.binary_location, options.accept_insecure_certs = FIREFOX, True
+    options.add_argument("--headless")
+    # Without names to look up, it reaches none of its maker's services.
+    options.set_preference("network.dns.disabled", True)
+    with webdriver.Firefox(options, webdriver.FirefoxService(GECKODRIVER)) as driver:
+        driver.implicitly_wait(25)
+        yield driver
 
 
-@pytest.mark.skipif(CADDY is None, reason="there is no Caddy")
-def test_an_entrant_with_a_laptop_and_a_phone_behind_a_tls_proxy(browser, cpu, monkeypatch):
+def test_an_entrant_with_firefox_behind_a_tls_proxy(firefox, cpu):
+    def click(words):
+        firefox.find_element(By.XPATH, f"//main//*[self::a or self::button][. = '{words}']").click()
+
+    def wait_for(selector, words):
+        waiting = WebDriverWait(firefox, 60, 0.1, [WebDriverException])
+        waiting.until(lambda _: words in firefox.find_element(By.CSS_SELECTOR, selector).text)
+
+    (ada,) = invite("ada")
+    with server_thread(cpu) as plain, behind_caddy(plain) as (url, _):
+        firefox.get(f"{url}/tasks/blend"), click("Upload an entry")
+        firefox.find_element(By.NAME, "token").send_keys(ada), click("Sign in")
+        firefox.find_element(By.NAME, "file").send_keys(str(PLAIN)), click("Send")
+        wait_for("#placing", "ada holds rank 1 of 1")
+        assert [(cookie["secure"], cookie["httpOnly"]) for cookie in firefox.get_cookies()] == [(True, True)]
+        click("Choose for the final"), wait_for(".notice.cold", "has chosen")
+        firefox.find_element(By.CSS_SELECTOR, ".account button").click(), wait_for(".standings", "ada")
+        command("ban", "ada", "--reason", "copied")
+        wait_for("#results", "No run has been ranked yet")
+
+
+def test_an_entrant_with_a_laptop_and_a_phone_behind_a_tls_proxy(chromium, cpu, monkeypatch):
     (ada,) = invite("ada")
     with server_thread(cpu) as plain, behind_caddy(plain) as (url, authority):
         laptop, phone = (
-            browser.new_page(ignore_https_errors=True, viewport={"width": width, "height": 800})
+            chromium.new_page(ignore_https_errors=True, viewport={"width": width, "height": 800})
             for width in (1280, 360)
         )
         laptop.goto(f"{url}/tasks/blend")
