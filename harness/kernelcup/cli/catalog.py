@@ -9,14 +9,18 @@ import msgspec
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import connect
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, write
-from kernelcup.formats.catalog import Listing, default_collections, find_task, visible_tasks
+from kernelcup.formats.catalog import Listing, bundled_tasks, default_collections, find_task, visible_tasks
+from kernelcup.formats.entries import read_entry
 from kernelcup.formats.gpumode.folders import TASK_FILE
 from kernelcup.formats.kernelbench.problems import split_settings
 from kernelcup.formats.statements import TaskStatement, statement_of
 from kernelcup.formats.uploads import checked_entry
+from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.report.statements import show_statement
 from kernelcup.report.terminal import Grid
+
+LANGUAGES = ("cute", "cutile", "helion", "tilelang")
 
 
 @click.command()
@@ -79,14 +83,15 @@ def _statement(task: str, collections: tuple[Path, ...], server: str | None) -> 
 @click.command()
 @click.argument("task")
 @click.argument("path", metavar="[PATH]", type=flags.PATH, default=Path())
+@click.option("--language", type=click.Choice(LANGUAGES), help="Write the starter in this kernel language.")
 @flags.collections
 @flags.server
-def starter(task: str, path: Path, collections: tuple[Path, ...], server: str | None) -> None:
+def starter(task: str, path: Path, language: str | None, collections: tuple[Path, ...], server: str | None) -> None:
     """Write a working entry to start from: by default submission.py, or with - to standard output."""
     statement = _statement(task, collections, server)
-    if statement.starter is None:
+    if (entry := _starter_in(language, statement.name) if language else statement.starter) is None:
         raise InputError(f"{statement.name} has neither a starter nor a baseline.")
-    files = checked_entry(statement.starter).files
+    files = checked_entry(entry).files
     if len(files) > 1 and path == STANDARD_OUTPUT:
         raise InputError(f"The starter of {statement.name} has several files. Give a folder.")
     if len(files) > 1:
@@ -102,3 +107,10 @@ def starter(task: str, path: Path, collections: tuple[Path, ...], server: str | 
     if path != STANDARD_OUTPUT:
         judging = f"kernelcup --task {task} --sub {path}{f' --server {server}' if server else ''}"
         Output(None).terminal.line(f"Wrote {path}. To judge it: {judging}")
+
+
+def _starter_in(language: str, task: str) -> Entry:
+    found = {path.parent.name: path for path in bundled_tasks().parent.glob(f"reference/*/starter_{language}.py")}
+    if task not in found:
+        raise InputError(f"{task} has no starter in {language}. These tasks have one: {', '.join(found)}.")
+    return read_entry(found[task])

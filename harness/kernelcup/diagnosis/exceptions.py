@@ -65,6 +65,18 @@ def explain_launch(error: str, folder: Path) -> Failed:
     return Failed(failure.cause, failure.message)
 
 
+def is_built_for_newer_gpus(folder: Path) -> bool:
+    """Then none of the entry's kernels ran. CUB hides that by clearing the error of a failed launch."""
+    major, minor = torch.cuda.get_device_capability()
+    built = [int(name.rstrip("af")) for name in _built_architectures(folder)]
+    return bool(built) and min(built) > 10 * major + minor
+
+
+def _built_architectures(folder: Path) -> set[str]:
+    scripts = (path.read_text(errors="replace") for path in folder.parent.rglob("build.ninja"))
+    return {name for script in scripts for name in _ARCHITECTURE_FLAG.findall(script)}
+
+
 def explain_task_error(error: BaseException, doing: str, folder: Path, on_gpu: bool) -> Rejection:
     if isinstance(error, ModuleNotFoundError):
         return Rejection(
@@ -162,8 +174,7 @@ def _compiler_location(line: str, folder: Path) -> Location | None:
 def _needing(need: Need, failure: Failure, folder: Path) -> Failure:
     detail = ""
     if need is ANOTHER_GPU and torch.cuda.is_initialized():
-        scripts = "".join(path.read_text(errors="replace") for path in folder.parent.rglob("build.ninja"))
-        built = ", ".join(sorted({f"sm_{name}" for name in _ARCHITECTURE_FLAG.findall(scripts)}))
+        built = ", ".join(f"sm_{name}" for name in sorted(_built_architectures(folder)))
         detail = " This one is sm_{}{}".format(*torch.cuda.get_device_capability())
         detail += f", and the entry was built for {built}." if built else "."
     message = f"The entry needs {need.wanted}.{detail}\n{failure.message}"

@@ -4,6 +4,7 @@ Only what happened counts: a library refused it a device, a GPU package was not 
 GPU and gave up. What the code says in its own messages, names and comments counts for nothing.
 """
 
+import platform
 import re
 import traceback
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from kernelcup.diagnosis.conditions import gave_up_over_the_gpu, is_raised_on_purpose
-from kernelcup.diagnosis.gpu_packages import GPU_PACKAGES, absent_gpu_package
+from kernelcup.diagnosis.gpu_packages import GPU_PACKAGES, absent_gpu_package, unfit_gpu_package
 from kernelcup.model.entry import COMPILED_SUFFIXES
 from kernelcup.model.failure import Cause
 
@@ -47,9 +48,15 @@ _NATIVE_REFUSAL = re.compile(
 WRONG_ARCHITECTURE = re.compile(
     r"no kernel image is available|not supported on \.target|requires \.target|Unsupported gpu architecture"
     r"|CUBLAS_STATUS_(NOT_SUPPORTED|ARCH_MISMATCH)|not supported in this architecture"
+    r"|invalid device function|expects arch to be|is not supported on sm_|Cannot find option named 'sm_"
     r"|requires? .{0,30}(compute capability|sm_?\d\d|Blackwell|Hopper)|invalid device ordinal",
     re.I,
 )
+# cuTile and TileLang begin their errors with these words when they find no compiler.
+_MISSING_TOOLS = {
+    "'tileiras' compiler not found": "cuTile's compiler: pip install 'cuda-tile[tileiras]'",
+    "Failed to automatically detect CUDA installation": "nvcc: put it on PATH, or set CUDA_HOME",
+}
 _NATIVE_CHECK = re.compile(r'(?:TORCH_CHECK|AT_ASSERTM)\([^;"]*(?:is_cuda\(\)|kCUDA)[^;"]*(?:"(.*?)")?')
 
 
@@ -58,10 +65,17 @@ def unmet_need(error: BaseException, folder: Path, on_gpu: bool) -> Need | None:
     for link in _chain(error, folder):
         if isinstance(link, ModuleNotFoundError) and (package := absent_gpu_package(link.name or "")):
             return Need(Cause.MISSING_SOFTWARE, f"the package `{package}`, which is not installed")
+        if (package := unfit_gpu_package(link, folder)) and not _NATIVE_REFUSAL.match(str(link)):
+            setting = f"torch {torch.__version__} and Python {platform.python_version()}"
+            wanted = f"another release of `{package}`: the installed one cannot be imported with {setting}"
+            return Need(Cause.MISSING_SOFTWARE, wanted)
         if gave_up_over_the_gpu(link, folder, on_gpu):
             return ANOTHER_GPU if on_gpu else A_GPU
         if is_raised_on_purpose(link, folder):
             continue
+        for words, tool in _MISSING_TOOLS.items():
+            if on_gpu and str(link).startswith(words):
+                return Need(Cause.MISSING_SOFTWARE, tool)
         if on_gpu and any(WRONG_ARCHITECTURE.search(line) for line in _unquoted_lines(link)):
             return ANOTHER_GPU
         if not on_gpu and _was_refused_a_device(link, folder):

@@ -9,6 +9,8 @@ CACHE_VARIABLES = {
     "TRITON_CACHE_DIR": "triton",
     "TORCH_EXTENSIONS_DIR": "extensions",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "CUTE_DSL_CACHE_DIR": "cute",
+    "TILELANG_CACHE_DIR": "tilelang",
     "CUDA_CACHE_PATH": "cuda",
     "XDG_CACHE_HOME": "other",
 }

@@ -11,7 +11,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from kernelcup.cuda.launch_errors import LaunchErrors
-from kernelcup.diagnosis.exceptions import explain_launch
+from kernelcup.diagnosis.exceptions import explain_launch, is_built_for_newer_gpus
 from kernelcup.diagnosis.tracebacks import headline_of
 from kernelcup.emulation import fp4
 from kernelcup.emulation.interpreter import kernels
@@ -47,6 +47,8 @@ class Observer:
             yield
         self._launch_errors.collect()
         error = self._launch_errors.take()
+        if not error and self._on_gpu and is_built_for_newer_gpus(self._sources):
+            error = "no kernel image is available for execution on the device"
         self._remark(failed_launch=error and explain_launch(error, self._sources))
 
     def on_built(self, error: Exception | None) -> None:
