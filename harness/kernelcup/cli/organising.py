@@ -10,7 +10,7 @@ import msgspec
 
 from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import existing_store
+from kernelcup.cli.arguments import existing_store, requires_sandbox
 from kernelcup.cli.output import Output
 from kernelcup.contest.finals import Final
 from kernelcup.contest.reading import every_task, read_contest
@@ -21,17 +21,14 @@ from kernelcup.model.options import Limits
 from kernelcup.report import text
 from kernelcup.report.contests import show_copies, show_failures, show_standings
 from kernelcup.report.terminal import Terminal, progress_bar
-from kernelcup.results.database import files_of
+from kernelcup.results.contests import Phase
+from kernelcup.results.database import private_files
 from kernelcup.results.store import Store
 from kernelcup.sandbox.view import is_readable
 
 DEFAULT_PORT = 8000
 DEFAULT_PLACES = 512
 NO_JUDGEMENT = 3
-
-weak_sandbox = click.option(
-    "--allow-weak-sandbox", is_flag=True, help="Judge even where an entry cannot be fully confined."
-)
 
 
 @click.command()
@@ -56,7 +53,7 @@ weak_sandbox = click.option(
 @flags.device
 @flags.scheduler
 @flags.limits
-@weak_sandbox
+@flags.weak_sandbox
 @flags.store
 def serve(
     path: Path | None,
@@ -107,7 +104,7 @@ def serve(
 
 def _announce(terminal: Terminal, service: Service, address: str) -> None:
     contest, devices = service.contest, " and ".join(service.capacity.devices)
-    phase = service.scoreboard.public().standings.phase
+    phase = service.scoreboard.results().phase
     terminal.line(f"Serving {contest.name} at {address}", "bold")
     terminal.line(f"{text.counted(len(contest.tasks), 'task')} on {devices}; {phase}. Ctrl-C stops it.")
     for event, time in msgspec.structs.asdict(contest.schedule).items():
@@ -116,10 +113,14 @@ def _announce(terminal: Terminal, service: Service, address: str) -> None:
     for folder in dict.fromkeys(path.resolve().parent for path in (service.store.path, contest.file) if path):
         if is_readable(folder):
             terminal.line(
-                f"Entries can read {folder}. This server hides its store and its contest's file, but "
-                "no backup or editor's copy, and `rejudge` does not hide the file. Move them elsewhere.",
+                f"Entries can read {folder}. The store and the contest's file are hidden from them, but "
+                "no backup or editor's copy is. Move them elsewhere.",
                 "yellow",
             )
+    for notice in service.scoreboard.notices():
+        terminal.line(notice, "yellow")
+    if phase is Phase.FINAL:
+        terminal.line("It takes no more entries. A new round needs another `name` or a later `start`.")
     if not service.roster.members():
         terminal.line("Nobody has a token yet: `kernelcup invite NAME` makes one.", "yellow")
 
@@ -132,7 +133,7 @@ def _announce(terminal: Terminal, service: Service, address: str) -> None:
 @flags.device
 @flags.scheduler
 @flags.limits
-@weak_sandbox
+@flags.weak_sandbox
 @flags.store
 @flags.json
 def finals(
@@ -154,8 +155,6 @@ def finals(
     limits, runs = _limits(scheduler, **given), []
     with existing_store(store_path) as store:
         final = Final(contest, store)
-        if not final.finalists:
-            raise InputError(f"{store_path} has no ranked run that counts for {contest.name}.")
         if publish:
             final.check_publishable()
         with progress_bar("Starting") as show, _judge(contest, store_path, device, scheduler) as judge:
@@ -165,11 +164,14 @@ def finals(
         is_whole = all(run.verdict.is_judgement for run in runs)
         if is_published := publish and is_whole:
             final.publish(runs)
-        after, before = final.results(runs).standings, final.scoreboard.live().standings
-        usual = {board.device for board in final.scoreboard.live().scoring.values()}
-        copies = final.scoreboard.copies()
-    show_failures(output.terminal, runs, {entry.submission: entry.run for entry in final.finalists})
+        public = final.scoreboard.results(live=True)
+        after, before = final.results(runs).standings, public.standings
+        usual = {board.device for board in public.scoring.values()}
+        copies = final.scoreboard.copies(contest.given_digests)
+    show_failures(output.terminal, runs, final.finalists)
     show_standings(output.terminal, after, before)
+    if not any(run.ranked for run in runs):
+        output.terminal.line("No entry passed the final.", "bold yellow")
     show_copies(output.terminal, copies)
     if others := {run.environment.device for run in runs} - usual:
         devices = f"{' and '.join(sorted(usual))}, and this final on {' and '.join(sorted(others))}"
@@ -185,20 +187,11 @@ def finals(
 
 
 def _limits(scheduler: str | None, allow_weak_sandbox: bool, **others: Any) -> Limits:
-    """Checks only this machine's sandbox. A cluster's machine refuses a run that it cannot confine."""
-    # This import works only on Linux, and a command's --help must work anywhere.
-    from kernelcup.sandbox.strength import strongest_sandbox
-
-    if not allow_weak_sandbox and not scheduler and (missing := strongest_sandbox().missing_protections):
-        raise InputError(
-            f"This machine cannot confine an entry's {', '.join(missing)}: the full sandbox takes user "
-            "namespaces (see `doctor`). If you trust every entrant, give --allow-weak-sandbox."
-        )
-    return Limits(require_sandbox=not allow_weak_sandbox, **others)
+    return Limits(require_sandbox=requires_sandbox(scheduler, allow_weak_sandbox), **others)
 
 
 def _judge(contest: Contest, store_path: Path, device: str, scheduler: str | None) -> Judge:
-    private = [*files_of(store_path), *([contest.file] if contest.file else [])]
+    private = [*private_files(store_path), *([contest.file] if contest.file else [])]
     judge = Judge(device=device, scheduler=scheduler, private=private)
     if len(models := judge.capacity.devices) > 1 and contest.file:
         judge.close()
