@@ -36,12 +36,15 @@ runs:
       shell: bash
       env:
         PYTHON: ${{ inputs.python }}
-      # Without -P, a pip.py of the change's would run here, unconfined.
       run: |
+        # With `python -m pip`, a pip.py of the change's would run here, unconfined.
+        pip() {
+          "$PYTHON" -c 'import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_module("pip", run_name="__main__")' "$@"
+        }
         # The library is tested with its own versions of these, so pip may add them but not replace them.
-        "$PYTHON" -P -m pip list --format=freeze > "$RUNNER_TEMP/installed.txt"
+        pip list --format=freeze > "$RUNNER_TEMP/installed.txt"
         grep -iE '^(torch|(pytorch.)?triton|numpy|cuda.bindings)==' "$RUNNER_TEMP/installed.txt" > "$RUNNER_TEMP/kept.txt" || true
-        if ! "$PYTHON" -P -m pip install --constraint "$RUNNER_TEMP/kept.txt" "$GITHUB_ACTION_PATH"; then
+        if ! pip install --constraint "$RUNNER_TEMP/kept.txt" "$GITHUB_ACTION_PATH"; then
           needed=$(grep -oE '"(torch|triton|numpy|cuda-bindings)>=[0-9.]+' "$GITHUB_ACTION_PATH/pyproject.toml" | tr -d '"' | xargs)
           kept=$(xargs < "$RUNNER_TEMP/kept.txt")
           echo "::error::kernelcup could not be installed beside ${kept:-the library}, which stays as it is. It needs $needed."

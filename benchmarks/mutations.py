@@ -10,6 +10,7 @@ in this process, and judged as an entry's calls are. A second `judge` takes only
 import contextlib
 import gc
 import json
+import os
 import sys
 import tempfile
 import time
@@ -102,7 +103,9 @@ def judge_variants(problem: Problem) -> Row:
 
 
 def judge_problem(path: Path) -> Row:
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, Path.cwd())
+        os.chdir(folder)
         problem = Problem(read_problem(path), DEVICE)
         try:
             while True:

@@ -7,9 +7,8 @@ import re
 import subprocess
 import sys
 import threading
-import tomllib
 from concurrent.futures import Future
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import httpx
@@ -26,6 +25,7 @@ from kernelcup.contest.roster import Roster
 from kernelcup.contest.service import Service
 from kernelcup.formats.catalog import find_task
 from kernelcup.model.options import Limits
+from kernelcup.model.python import tomllib
 from kernelcup.model.run import Verdict
 from kernelcup.model.submission import now
 from kernelcup.results.store import Store
@@ -63,7 +63,7 @@ while sys.stdin.readline():
 
 
 def hours_from_now(hours):
-    return (datetime.now(UTC) + timedelta(hours=hours)).isoformat()
+    return (datetime.now(timezone.utc) + timedelta(hours=hours)).isoformat()
 
 
 def write_contest(**settings):

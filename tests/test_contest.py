@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 import pytest
@@ -48,9 +48,9 @@ tasks:
     hidden_benchmarks: [{rows: 7}]
 """
     contest = read_contest(write("cup/contest.yml", text.replace("\n", "\r\n").encode("utf-16")))
-    assert contest.schedule.start == datetime(2027, 1, 10, 8, tzinfo=UTC)
-    assert contest.schedule.freeze == datetime(2027, 1, 24, 17, tzinfo=UTC)
-    assert contest.schedule.deadline == datetime(2027, 1, 24, 18, tzinfo=UTC)
+    assert contest.schedule.start == datetime(2027, 1, 10, 8, tzinfo=timezone.utc)
+    assert contest.schedule.freeze == datetime(2027, 1, 24, 17, tzinfo=timezone.utc)
+    assert contest.schedule.deadline == datetime(2027, 1, 24, 18, tzinfo=timezone.utc)
     assert (list(contest.tasks), contest.quotas.queued) == (["trimul", "mine"], 2)
     assert contest.tasks["mine"].benchmarks == [{"rows": 32}]
     assert contest.final_tasks["mine"].benchmarks == [{"rows": 32}, {"rows": 7}]

@@ -11,9 +11,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
+from typing_extensions import Self
 
 from kernelcup.formats.catalog import find_hinted, find_task
 from kernelcup.formats.imports import describe_outside, outside_imports

@@ -1,7 +1,7 @@
 #!POPCORN leaderboard rmsnorm_h2048
 """A place to start in Helion: one block normalises one row.
 
-Without a `config`, Helion tunes for minutes at the first call. Tune on your own machine, and paste the result.
+Without a `config`, Helion tunes for minutes at the first call. Tune at home, and paste the result.
 """
 
 import helion

@@ -37,7 +37,7 @@ _QUALIFIED = re.compile(r"\b(at|torch)\s*::\s*(\w+)")
 _INCLUDED = re.compile(r'^\s*#\s*include\s*[<"]([^>"\0]{1,200})', re.M)
 _INCLUDE_FLAG = re.compile(r"(?:^|\s)-(?:I|isystem|iquote)[\s=]*(/\S+)")
 # These flags bring in a file that no `#include` names, or a folder by a path that we cannot resolve.
-_UNSEEN_CODE = re.compile(r"(^|\s)(--?(pre-)?include|-imacros|@|-(I|isystem|iquote)[\s=]*+[^/])")
+_UNSEEN_CODE = re.compile(r"(^|\s)(--?(pre-)?include|-imacros|@|-(I|isystem|iquote)[\s=]*[^/\s=])")
 _USES_PYTHON = re.compile(r"pybind|PYBIND|\bpy\s*::|\bPy[A-Z_]")
 _HEAVY_INCLUDE = re.compile(r"#include <ATen/(Context|DeviceGuard|TensorUtils|TracerMode)\.h>")
 

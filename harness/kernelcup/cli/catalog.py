@@ -86,7 +86,9 @@ def _statement(task: str, collections: tuple[Path, ...], server: str | None) -> 
 @click.option("--language", type=click.Choice(LANGUAGES), help="Write the starter in this kernel language.")
 @flags.collections
 @flags.server
-def starter(task: str, path: Path, language: str | None, collections: tuple[Path, ...], server: str | None) -> None:
+def starter(
+    task: str, path: Path, language: str | None, collections: tuple[Path, ...], server: str | None
+) -> None:
     """Write a working entry to start from: by default submission.py, or with - to standard output."""
     statement = _statement(task, collections, server)
     if (entry := _starter_in(language, statement.name) if language else statement.starter) is None:
@@ -110,7 +112,9 @@ def starter(task: str, path: Path, language: str | None, collections: tuple[Path
 
 
 def _starter_in(language: str, task: str) -> Entry:
-    found = {path.parent.name: path for path in bundled_tasks().parent.glob(f"reference/*/starter_{language}.py")}
+    found = {
+        path.parent.name: path for path in bundled_tasks().parent.glob(f"reference/*/starter_{language}.py")
+    }
     if task not in found:
         raise InputError(f"{task} has no starter in {language}. These tasks have one: {', '.join(found)}.")
     return read_entry(found[task])

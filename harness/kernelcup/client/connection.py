@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
 import msgspec
 from msgspec.structs import replace
+from typing_extensions import Self
 
 from kernelcup.contest.messages import Boards, History, Status, StoredRun, Upload, WithdrawalReason
 from kernelcup.formats.statements import TaskStatement

@@ -4,7 +4,7 @@ import hashlib
 import re
 import secrets
 import unicodedata
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -48,7 +48,7 @@ class Roster:
     def sign_in(self, token: str) -> str:
         """Starts a browser's session and gives its key. It ends at sign-out, with its token or in time."""
         self.member(token)
-        key, ends = secrets.token_urlsafe(TOKEN_BYTES), datetime.now(UTC) + SESSION_LENGTH
+        key, ends = secrets.token_urlsafe(TOKEN_BYTES), datetime.now(timezone.utc) + SESSION_LENGTH
         with self._database.transaction():
             self._database.query("DELETE FROM sessions WHERE ends < :now", now=now())
             self._database.put("sessions", digest=_digest(key), token=_digest(token), ends=ends.isoformat())

@@ -1,7 +1,7 @@
 """What each visitor may do and see. Every route of a server comes through here."""
 
 import shutil
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -92,7 +92,9 @@ class Service:
             raise Refusal(Reason.FORBIDDEN, f"{self.contest.name} is over: {why}.")
 
     def reached_limit(self, member: Member, is_ranked: bool) -> ReachedLimit | None:
-        return self._tickets.reached_limit(self.contest.quotas, member.team, datetime.now(UTC), is_ranked)
+        return self._tickets.reached_limit(
+            self.contest.quotas, member.team, datetime.now(timezone.utc), is_ranked
+        )
 
     def submit(
         self, member: Member, upload: Upload, received: str, left_out: list[str], submission_id: str | None

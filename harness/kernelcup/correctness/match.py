@@ -4,9 +4,10 @@ import heapq
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from typing_extensions import Self
 
 from kernelcup.correctness.answers import WHOLE, is_integral, paired, part_name, pieces, with_parts
 from kernelcup.correctness.patterns import ErrorMap, unravel

@@ -1,9 +1,9 @@
 """A task's version, which is a digest of its code and settings without their comments and layout."""
 
 import ast
-import warnings
 
 from kernelcup.model.entry import Files, digest_of
+from kernelcup.model.python import ignoring_warnings
 
 VERSION_CHARACTERS = 12
 # Where the checker is ours and not the task's, this is part of the version. It rises when verdicts change.
@@ -22,7 +22,7 @@ def version_of(files: Files, *settings: object) -> str:
 def parse_python(text: str) -> ast.Module | None:
     """Gives None for a syntax error, which is left for the process that imports the file to report."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None

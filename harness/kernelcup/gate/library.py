@@ -1,7 +1,6 @@
 """The functions that a library declares in its pyproject.toml, and which of them a change touched."""
 
 import json
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +16,7 @@ from kernelcup.gate.changes import Change, IsTouched
 from kernelcup.gate.snapshots import Snapshots, read_or_explain
 from kernelcup.model.entry import Entry, digest_of
 from kernelcup.model.errors import InputError
+from kernelcup.model.python import tomllib
 from kernelcup.model.task import Task
 
 PROJECT_FILE = "pyproject.toml"

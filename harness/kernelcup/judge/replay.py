@@ -6,10 +6,11 @@ import os
 import socket
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from msgspec.structs import astuple
+from typing_extensions import Self
 
 from kernelcup.correctness.exact import Question
 from kernelcup.cuda.abilities import speed_of_light

@@ -19,7 +19,7 @@ class Seeds:
         bits = max(bits, len(self._used).bit_length() + 1)
         for attempt in itertools.count():
             digest = hashlib.blake2b(repr((self._secret, position, attempt)).encode(), digest_size=8).digest()
-            seed = int.from_bytes(digest) >> (64 - bits)
+            seed = int.from_bytes(digest, "big") >> (64 - bits)
             if seed not in self._used:
                 break
         self._used.add(seed)

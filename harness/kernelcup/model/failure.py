@@ -1,10 +1,11 @@
 """Why an entry was not accepted. The cause decides the verdict, here and nowhere else."""
 
-from enum import StrEnum
-from typing import Any, Self
+from typing import Any
 
 from msgspec import Struct
+from typing_extensions import Self
 
+from kernelcup.model.python import StrEnum
 from kernelcup.model.run import Accuracy, Location, Mismatch, Verdict
 from kernelcup.model.task import Case
 

@@ -1,6 +1,5 @@
 """The one result type."""
 
-from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
@@ -9,6 +8,7 @@ from msgspec.structs import force_setattr, replace
 from kernelcup.model.entry import Entry
 from kernelcup.model.feedback import feedback_on
 from kernelcup.model.profile import KernelUse, Profile
+from kernelcup.model.python import StrEnum
 from kernelcup.model.reward import reward_of
 from kernelcup.model.submission import Submission
 from kernelcup.model.task import Params

@@ -3,12 +3,13 @@
 import functools
 import secrets
 import unicodedata
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any
 
 from msgspec import Struct, field
 
 from kernelcup.model.entry import Entry
+from kernelcup.model.python import parse_iso_time
 
 NAME_CHARACTERS = 60
 
@@ -18,13 +19,13 @@ def new_id() -> str:
 
 
 def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
+    return datetime.now(timezone.utc).isoformat(timespec="microseconds")
 
 
 def moment(text: str) -> datetime:
     """Reads a time, which is in UTC where no zone is given."""
-    parsed = datetime.fromisoformat(text)
-    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    parsed = parse_iso_time(text)
+    return parsed.astimezone(timezone.utc) if parsed.tzinfo else parsed.replace(tzinfo=timezone.utc)
 
 
 class Reference(Struct, frozen=True):

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from datetime import datetime
 from typing import NamedTuple
 
+from kernelcup.model.python import parse_iso_time
 from kernelcup.model.run import Run
 from kernelcup.report import text
 from kernelcup.report.runs import case_columns
@@ -83,7 +83,7 @@ def case_chart(runs: Sequence[Run]) -> CaseChart | None:
 
 def record_chart(records: list[Row], until: str) -> RecordChart:
     def seconds(created: str) -> float:
-        return datetime.fromisoformat(created).timestamp()
+        return parse_iso_time(created).timestamp()
 
     axis, start = LogAxis([row.score_us for row in records]), seconds(records[0].created)
     span_s = max(seconds(until) - start, 1.0)

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from kernelcup.gate.shifts import DEFAULT_THRESHOLD, largest_shifts, shifts_between
+from kernelcup.model.python import parse_iso_time
 from kernelcup.model.run import Run, Verdict
 from kernelcup.model.statistics import score
 from kernelcup.report import text
@@ -58,9 +58,9 @@ def histories(runs: Iterable[Run]) -> list[FunctionHistory]:
 def _committed(run: Run) -> float:
     """Older commits may have been judged later, to fill the history in."""
     try:
-        return datetime.fromisoformat(run.metadata["committed"].replace("Z", "+00:00")).timestamp()
+        return parse_iso_time(run.metadata["committed"].replace("Z", "+00:00")).timestamp()
     except (LookupError, AttributeError, ValueError):
-        return datetime.fromisoformat(run.created).timestamp()
+        return parse_iso_time(run.created).timestamp()
 
 
 def _history(runs: list[Run]) -> FunctionHistory:

@@ -1,14 +1,14 @@
 """What a store knows of its contest: the rules, the teams and the published final."""
 
 import os
-from datetime import UTC, datetime
-from enum import StrEnum
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
+from kernelcup.model.python import StrEnum
 from kernelcup.model.submission import moment
 from kernelcup.results.database import as_text
 from kernelcup.results.store import Store, Summary
@@ -35,7 +35,7 @@ class Schedule(Struct, frozen=True):
     deadline: Time | None = None
 
     def phase(self, at: datetime | None = None) -> Phase:
-        at = at or datetime.now(UTC)
+        at = at or datetime.now(timezone.utc)
         if self.start and at < self.start:
             return Phase.UPCOMING
         if self.deadline and at > self.deadline:

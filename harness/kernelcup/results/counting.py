@@ -1,10 +1,12 @@
 """Which runs count? Every board, standing, page, export and final gets its answer from `EXCLUSION`."""
 
 from collections.abc import Iterable
-from enum import StrEnum
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from kernelcup.model.errors import InputError
+from kernelcup.model.python import StrEnum
 from kernelcup.model.run import Run, Verdict
 from kernelcup.results.contests import Rules, Schedule, published_final
 from kernelcup.results.database import as_text

@@ -16,7 +16,7 @@ from kernelcup.model.submission import moment, name_key, new_id
 from kernelcup.results import schema
 from kernelcup.results.early_runs import migrate_run
 
-APPLICATION_ID = int.from_bytes(b"kcup")
+APPLICATION_ID = int.from_bytes(b"kcup", "big")
 BUSY_S = 120.0
 # Checking every page of a larger store would slow every command.
 CHECKED_BYTES = 32 << 20

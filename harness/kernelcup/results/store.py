@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import msgspec
+from typing_extensions import Self
 
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError

@@ -5,9 +5,9 @@ import itertools
 import os
 import shutil
 from pathlib import Path
-from typing import Self
 
 import filelock
+from typing_extensions import Self
 
 from kernelcup.model.entry import UNFINISHED_SUFFIX, Entry, digest_of
 from kernelcup.sandbox.folders import cache_folder, remove_tree

@@ -3,7 +3,8 @@
 import contextlib
 import secrets
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from kernelcup.model.errors import InputError
 from kernelcup.protocol.jobs import DUMP_PARTS

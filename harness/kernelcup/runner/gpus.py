@@ -3,11 +3,12 @@
 import functools
 import os
 import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pynvml
+
+from kernelcup.model.python import python_command
 
 LIST_PROGRAM = """
 from uuid import UUID
@@ -123,7 +124,6 @@ def _in_cudas_order(cards: list[_Card]) -> list[_Card]:
 def _uuids_from_cuda() -> list[str]:
     """Empty if CUDA does not work here."""
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    command = [sys.executable, "-P", "-c", LIST_PROGRAM]
     return subprocess.run(
-        command, env=environment, capture_output=True, text=True, check=False
+        python_command(LIST_PROGRAM), env=environment, capture_output=True, text=True, check=False
     ).stdout.split()

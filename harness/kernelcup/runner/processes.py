@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import subprocess
-import sys
 import sysconfig
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.options import Limits
+from kernelcup.model.python import python_command
 from kernelcup.model.task import Task
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.processes import Ended, Ready, Spawn
@@ -37,11 +37,9 @@ FIXED_VARIABLES = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "KINETO_LOG_LEVEL
 # The OpenMP of conda's torch would start afresh in every fork, with threads and files that break the sandbox.
 FIXED_VARIABLES["KMP_INIT_AT_FORK"] = "FALSE"
 SERVER_PROGRAM = """
-import os, sys
-if sys.argv[1] not in sys.path:
-    sys.path.insert(0, sys.argv[1])
+import os
 from kernelcup.sandbox.fork_server import serve
-serve(int(sys.argv[2]))
+serve(int(sys.argv[1]))
 os._exit(0)
 """
 # From Hopper on, a card's best instructions, such as wgmma, exist only in the target with an `a`.
@@ -86,10 +84,9 @@ class ForkServer:
     def __init__(self, device: Device) -> None:
         environment = environment_for(device)
         ours, theirs = socket.socketpair()
-        package_parent = str(Path(__file__).parents[2])
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", SERVER_PROGRAM, package_parent, str(theirs.fileno())],
+                python_command(SERVER_PROGRAM, str(theirs.fileno())),
                 env=environment,
                 cwd="/",
                 stdin=subprocess.DEVNULL,

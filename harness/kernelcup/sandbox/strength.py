@@ -3,9 +3,9 @@
 import os
 import tempfile
 from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
 
+from kernelcup.model.python import StrEnum
 from kernelcup.protocol.processes import Spawn
 from kernelcup.sandbox import landlock, namespaces
 from kernelcup.sandbox.view import plan_view

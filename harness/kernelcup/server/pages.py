@@ -1,7 +1,7 @@
 """Renders the site. What everyone sees alike is drawn once for each state of the results."""
 
 from collections.abc import Callable, Hashable
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -56,7 +56,7 @@ class Pages:
         self._parts: dict[tuple[Results, Hashable], Markup] = {}
 
     def render(self, name: str, viewer: Member | None, **values: object) -> str:
-        now, schedule = datetime.now(UTC), self._service.contest.schedule
+        now, schedule = datetime.now(timezone.utc), self._service.contest.schedule
         phase = self._service.scoreboard.phase()
         shared = {
             "viewer": viewer,

@@ -10,6 +10,7 @@ from typing import Any
 
 import pynvml
 from distributed import Client, KilledWorker, get_worker, secede
+from distributed import TimeoutError as ClusterTimeout
 
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause, Failure
@@ -110,7 +111,7 @@ class ClusterPool:
     def _survey(self, address: str) -> list[tuple[set[Timer], int]]:
         try:
             self._client.wait_for_workers(1, timeout=FIRST_WORKER_S)
-        except TimeoutError:
+        except ClusterTimeout:
             raise InputError(f"No worker has joined the scheduler at {address}.") from None
         workers = self._client.scheduler_info(n_workers=-1)["workers"]
         ours = [name for name, worker in workers.items() if RESOURCE in worker["resources"]]

@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from kernelcup.model.python import ignoring_warnings
 from kernelcup.tensors.untraced import untraced
 
 # This is huge in every dtype, and finite, so padding that is multiplied by zero does no harm.
@@ -35,7 +35,7 @@ def is_unwritten(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.itemsize not in _SAME_WIDTH or tensor.is_complex():
         return torch.zeros_like(tensor, dtype=torch.bool)
     bits = tensor.view(_SAME_WIDTH[tensor.itemsize])
-    is_poison = bits == int.from_bytes([POISON_BYTE] * tensor.itemsize)
+    is_poison = bits == int.from_bytes([POISON_BYTE] * tensor.itemsize, "big")
     return is_poison | (bits == 1) if tensor.is_floating_point() else is_poison
 
 
@@ -68,7 +68,7 @@ def watching_allocations(device: torch.device, on_allocation: OnAllocation) -> I
         return allocate
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             for name in ("empty.memory_format", "empty_strided"):
                 library.impl(
                     name, watched(torch.library.get_kernel(f"aten::{name}", key)), key, with_keyset=True

@@ -18,6 +18,7 @@ from kernelcup.diagnosis.endings import describe_end
 from kernelcup.model.entry import Entry
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.options import Choices, Limits
+from kernelcup.model.python import python_command
 from kernelcup.model.run import Mode
 from kernelcup.model.task import Case, Task
 from kernelcup.protocol.jobs import Finished, Purpose
@@ -31,10 +32,7 @@ from kernelcup.sandbox.folders import CACHE_VARIABLES
 from kernelcup.workbench.tools import Wrapper
 
 # It is one line, since debuggers print it.
-PROGRAM = (
-    "import sys; sys.path[:0] = set(sys.argv[1:2]) - set(sys.path); "
-    "from kernelcup.workbench.worker import main; main(*sys.argv[2:])"
-)
+PROGRAM = "from kernelcup.workbench.worker import main; main(*sys.argv[1:])"
 # A kernel's fault is then raised at the line that launched it.
 DEBUG_VARIABLES = {"CUDA_LAUNCH_BLOCKING": "1"}
 # A person may sit at a breakpoint for as long as they like.
@@ -92,16 +90,7 @@ class ForegroundLauncher(Launcher):
             # Ctrl-C is the child's to handle: to a debugger it means "stop here".
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: None))
             address, home = str(Path(scratch, "judge").resolve()), str(builds.path)
-            python = [
-                sys.executable,
-                "-P",
-                "-c",
-                PROGRAM,
-                str(Path(__file__).parents[2]),
-                kind,
-                address,
-                home,
-            ]
+            python = python_command(PROGRAM, kind, address, home)
             caches = {variable: f"{home}/{name}" for variable, name in CACHE_VARIABLES.items()}
             environment = os.environ | environment_for(self.device) | caches | variables
             process = ForegroundProcess(

@@ -6,7 +6,6 @@ The interpreter alone would run any Python, and so accept kernels that no GPU do
 import contextlib
 import operator
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -24,6 +23,7 @@ from triton.runtime.jit import JITFunction
 from kernelcup.diagnosis.tracebacks import headline_of
 from kernelcup.emulation.interpreter import arithmetic, libdevice
 from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.python import ignoring_warnings
 from kernelcup.tensors.untraced import untraced
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -118,7 +118,7 @@ def _check_source(source: Any, target: GPUTarget, options: dict[str, Any]) -> ob
 
 @contextlib.contextmanager
 def _compiler_for(architecture: int) -> Iterator[None]:
-    with _restoring(driver, tl.tensor), knobs.runtime.scope(), warnings.catch_warnings(action="ignore"):
+    with _restoring(driver, tl.tensor), knobs.runtime.scope(), ignoring_warnings():
         # Triton asks no more of a driver when it only compiles. Each architecture counts as a device.
         driver._active = SimpleNamespace(
             get_current_device=lambda: architecture,

@@ -217,7 +217,10 @@ def _digest_of_file(path: Path) -> str:
         with path.open("rb") as stream:
             if stream.peek(len(LFS_POINTER)).startswith(LFS_POINTER):
                 raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in the dataset.")
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+            digest = hashlib.sha256()
+            while piece := stream.read(1 << 20):
+                digest.update(piece)
+            return digest.hexdigest()
     except OSError as error:
         raise InputError(f"A workload needs {path}, which cannot be read: {error.strerror}.") from None
 

@@ -8,6 +8,7 @@ import linecache
 import marshal
 import operator
 import pickle
+import pkgutil
 import re
 import sys
 from collections.abc import Callable
@@ -136,7 +137,7 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CustomOpDef):
             return self._by_name(value, value._init_fn) or _reduce_custom_operator(value)
         if kinds & {"OpOverloadPacket", "OpOverload"}:
-            return operator.call, (operator.attrgetter(f"ops.{value}"), torch)
+            return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if isinstance(value, BuiltinFunctionType) and is_loose_extension(namespace := _namespace_of(value)):
             return loading.extension, (*self._add_binary(namespace), value.__name__)
         if not isinstance(value, FunctionType):
@@ -144,7 +145,7 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         if getattr(value, "_torchdynamo_wrapper_id", None) == id(value):
             original = vars(value)["_torchdynamo_orig_callable"]
             context = inspect.getclosurevars(value).nonlocals["self"]
-            return self._by_name(value, original) or (operator.call, (context, original))
+            return self._by_name(value, original) or (operator.methodcaller("__call__", original), (context,))
         if "ops" in value.__code__.co_names and not self._modules.is_importable(value.__module__):
             # `torch.ops` finds an operator by its name, so whatever may have registered it must come along.
             for registrar in value.__globals__.values():
