@@ -45,12 +45,12 @@ class ScalarNode(Struct, frozen=True, tag=True, array_like=True):
 
 
 class SequenceNode(Struct, frozen=True, tag=True, array_like=True):
-    items: list["Node"]
+    items: "list[Node]"
     is_tuple: bool
 
 
 class MappingNode(Struct, frozen=True, tag=True, array_like=True):
-    items: dict[str, "Node"]
+    items: "dict[str, Node]"
 
 
 Node = TensorNode | ScalarNode | SequenceNode | MappingNode
