@@ -1,8 +1,14 @@
-"""What this machine can do."""
+"""What this machine can do, shown by judging small entries on it."""
 
+import importlib.metadata
+import platform
 import shutil
+import socket
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -11,16 +17,37 @@ from kernelcup.cli import flags
 from kernelcup.cli.output import Output
 from kernelcup.formats.catalog import bundled_tasks, find_named
 from kernelcup.model.errors import InputError
+from kernelcup.model.failure import Cause
 from kernelcup.model.options import Options
 from kernelcup.model.run import Mode, Run, Verdict
+from kernelcup.model.task import Task
 from kernelcup.report import text
 from kernelcup.report.terminal import Grid, judging_progress
 from kernelcup.results.store import Store
 from kernelcup.runner.devices import Device, find_devices
+from kernelcup.runner.self_test import forget_self_tests
 from kernelcup.sandbox.folders import cache_folder
 from kernelcup.sandbox.weakness import cause_of_weakness
 
 TRIAL_TASK = "rmsnorm_h2048"
+ONE_CASE = Options(mode=Mode.BENCHMARK, case=1)
+PACKAGES = ("cuda-bindings", "numpy", "nvidia-cutlass-dsl", "cuda-tile", "helion", "tilelang")
+REPORT_IT = "If that names nothing that you can change, report a bug with this whole output."
+# This follows the task's baseline. It tries a file and a port that the doctor has opened for it.
+SANDBOX_TRIAL = """
+import contextlib, socket
+with contextlib.suppress(OSError), open({path!r}):
+    print("reached files")
+with contextlib.suppress(OSError), socket.create_connection({address!r}, timeout=1):
+    print("reached network")
+"""
+
+
+class Finding(NamedTuple):
+    check: str
+    found: str
+    cure: str | None = None
+    """Only a step that failed has one."""
 
 
 @click.command()
@@ -28,27 +55,91 @@ TRIAL_TASK = "rmsnorm_h2048"
 @flags.store
 @flags.json
 def doctor(device: str, store_path: Path, json_path: Path | None) -> None:
-    """Judge one small case, and show the devices, tools and protections that were found."""
+    """Judge two small entries, and show what works, what does not, and what a bug report needs."""
     output, devices = Output(json_path), find_devices(device)
     task = find_named(TRIAL_TASK, [bundled_tasks()])
-    assert task.baseline is not None
+    forget_self_tests()
     with judging_progress() as show, Judge(task, device=device, store=store_path, on_progress=show) as judge:
-        trial = judge.run(task.baseline, Options(mode=Mode.BENCHMARK, case=1))
-    findings = {
-        "devices": "; ".join(map(_describe_device, devices)),
-        **trial.environment.versions,
-        "c++": shutil.which("c++") or "not found: extensions and Triton's launchers cannot be built",
-        "nvcc": shutil.which("nvcc") or "not on PATH: CUDA sources need it, or CUDA_HOME",
-        "timer": _describe_timer(trial),
-        "sandbox": _describe_sandbox(trial),
-        "cache": str(cache_folder()),
-        "store": _describe_store(store_path),
-        "trial": f"{trial.verdict} in {trial.duration_s:.1f} s",
-    }
-    output.terminal.table(Grid(["check", "found"], list(findings.items())))
-    output.terminal.block(trial.message)
-    output.json({"findings": findings, "environment": trial.environment})
-    sys.exit(0 if trial.verdict is Verdict.ACCEPTED else 3)
+        trial = _judge_baseline(judge, task)
+        findings = [*_setting(devices, trial, store_path), *_steps(judge, task, trial, devices[0].is_gpu)]
+    output.terminal.table(Grid(["check", "found"], [(finding.check, finding.found) for finding in findings]))
+    failures = {finding.check: finding.cure for finding in findings if finding.cure}
+    for check, cure in failures.items():
+        output.terminal.line(f"The step `{check}` failed.", "bold red")
+        output.terminal.block(cure)
+    found = {finding.check: finding.found for finding in findings}
+    output.json({"findings": found, "failures": failures, "environment": trial.environment})
+    sys.exit(3 if failures else 0)
+
+
+def _judge_baseline(judge: Judge, task: Task) -> Run:
+    assert task.baseline is not None
+    with tempfile.NamedTemporaryFile() as file, socket.create_server(("127.0.0.1", 0)) as server:
+        trying = SANDBOX_TRIAL.format(path=file.name, address=server.getsockname())
+        return judge.run(task.baseline.files[task.baseline.main] + trying, ONE_CASE)
+
+
+def _setting(devices: list[Device], trial: Run, store_path: Path) -> Iterator[Finding]:
+    yield Finding("system", platform.platform())
+    yield Finding("devices", "; ".join(map(_describe_device, devices)))
+    yield Finding("interpreter", sys.executable)
+    yield from (Finding(*version) for version in trial.environment.versions.items())
+    for name in PACKAGES:
+        installed = next(iter(importlib.metadata.distributions(name=name)), None)
+        yield Finding(name, installed.version if installed else "not installed")
+    yield Finding(
+        "c++", shutil.which("c++") or "not found: extensions and Triton's launchers cannot be built"
+    )
+    yield Finding("nvcc", shutil.which("nvcc") or "not on PATH: CUDA sources need it, or CUDA_HOME")
+    yield Finding("cache", str(cache_folder()))
+    yield Finding("store", _describe_store(store_path))
+
+
+def _steps(judge: Judge, task: Task, trial: Run, on_gpu: bool) -> Iterator[Finding]:
+    if trial.verdict is not Verdict.ACCEPTED:
+        # Without a version, the process that imports torch never became ready.
+        importing = f"Check that this works: {sys.executable} -c 'import torch, triton, cuda.bindings.driver'"
+        yield _verdict("trial", trial, REPORT_IT if trial.environment.versions else importing)
+        return
+    yield _verdict("trial", trial, REPORT_IT)
+    yield _sandbox(trial)
+    yield _timer(trial, on_gpu)
+    assert task.starter is not None
+    needs = "On a GPU, Triton needs a C compiler and Python's headers, such as Debian's gcc and python3-dev."
+    kernel = judge.run(task.starter, ONE_CASE)
+    yield _verdict("Triton kernel", kernel, REPORT_IT if kernel.cause == Cause.JUDGE_FAILED else needs)
+
+
+def _verdict(check: str, run: Run, advice: str) -> Finding:
+    found = f"{run.verdict} in {run.duration_s:.1f} s"
+    if run.verdict is Verdict.ACCEPTED:
+        return Finding(check, found)
+    # Such a message says what is lacking.
+    if run.verdict is Verdict.UNSUPPORTED:
+        return Finding(check, found, run.message)
+    return Finding(check, found, "\n".join(filter(None, [run.message, run.output, advice])))
+
+
+def _sandbox(trial: Run) -> Finding:
+    missing = trial.environment.missing_protections
+    if leaks := [
+        kind for kind in ("files", "network") if f"reached {kind}" in trial.output and kind not in missing
+    ]:
+        cure = f"No folder on PATH, PYTHONPATH or KERNELCUP_READABLE may hold private files. {REPORT_IT}"
+        return Finding("sandbox", f"did not confine {', '.join(leaks)}", cure)
+    if missing:
+        return Finding("sandbox", f"cannot confine {', '.join(missing)}: {cause_of_weakness()}")
+    return Finding("sandbox", "files, network, signals and resources are confined")
+
+
+def _timer(trial: Run, on_gpu: bool) -> Finding:
+    if not on_gpu:
+        return Finding("timer", "the judge's clock. Triton kernels are interpreted: checked, and not timed.")
+    if (case := trial.benchmarks[0]).proof == "replay":
+        return Finding("timer", "replay of a recording, outside the entry's process")
+    return Finding(
+        "timer", "the judge's clock, which cannot rank short kernels", f"{case.not_replayed}\n{REPORT_IT}"
+    )
 
 
 def _describe_device(device: Device) -> str:
@@ -57,23 +148,6 @@ def _describe_device(device: Device) -> str:
     memory = f", {device.memory_bytes / 1e9:.0f} GB" if device.memory_bytes else ""
     card = f"{device.name} (sm_{device.capability[0]}{device.capability[1]}{memory})"
     return f"{card} {device.obstacle}" if device.obstacle else card
-
-
-def _describe_timer(trial: Run) -> str:
-    if trial.score_us is None:
-        return "-"
-    if trial.benchmarks[0].proof == "replay":
-        return "replay of a recording, outside the entry's process"
-    without_gpu = "Triton kernels are interpreted: checked, and not timed."
-    return f"the judge's clock. {trial.benchmarks[0].not_replayed or without_gpu}"
-
-
-def _describe_sandbox(trial: Run) -> str:
-    if not trial.environment.versions.get("torch"):
-        return "-"
-    if missing := trial.environment.missing_protections:
-        return f"cannot confine {', '.join(missing)}: {cause_of_weakness()}"
-    return "files, network, signals and resources are confined"
 
 
 def _describe_store(path: Path) -> str:

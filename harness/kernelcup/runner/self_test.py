@@ -1,6 +1,7 @@
 """A machine's proof that it can record a call and replay it. The result is kept in the cache."""
 
 import contextlib
+import shutil
 import time
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from kernelcup.model.task import Case, Task
 from kernelcup.protocol.jobs import Finished
 from kernelcup.sandbox.folders import cache_folder
 
+FOLDER = "self-tests"
 # Whatever stood in the way may have been mended, or may have passed by itself.
 FAILURE_LIFETIME_S = 600.0
 
@@ -28,7 +30,7 @@ CASE = Case("benchmark", 1, {})
 class SelfTest:
     def __init__(self, machine: object) -> None:
         """`machine` is all that the result may depend on."""
-        self._path = cache_folder() / "self-tests" / digest_of(machine)
+        self._path = cache_folder() / FOLDER / digest_of(machine)
 
     def obstacle(self, replay_entry: Callable[[], Finished]) -> str | None:
         """Why the machine cannot replay, if it cannot. `replay_entry` times `ENTRY` on `TASK`."""
@@ -48,6 +50,10 @@ class SelfTest:
     def forget(self) -> None:
         with contextlib.suppress(OSError):
             self._path.unlink()
+
+
+def forget_self_tests() -> None:
+    shutil.rmtree(cache_folder() / FOLDER, ignore_errors=True)
 
 
 def _obstacle_in(finished: Finished) -> str | None:
