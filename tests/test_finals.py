@@ -1,6 +1,7 @@
 """Seeing a contest through: rejudging, finals, the archive, exports and backups."""
 
 import json
+import shutil
 import sqlite3
 import subprocess
 from pathlib import Path
@@ -29,7 +30,7 @@ from serving import (
     teams,
     write_contest,
 )
-from support import BLEND, cli, make_run
+from support import BLEND, VERDICTS, cli, make_run, write
 
 
 def as_served(**settings):
@@ -119,6 +120,8 @@ def test_a_final_is_refused_while_an_entry_has_no_judgement_on_the_present_versi
     stored_run(500, "slowest"), stored_run(None, "eve", verdict=Verdict.UNSUPPORTED, ranked=False)
     waiting = [stored_run(10, "ada", task_version="0" * 12)]
     waiting.append(stored_run(None, "bo", verdict=Verdict.JUDGE_ERROR, ranked=False))
+    waiting.append(timed := stored_run(20, "di", task_version="0" * 12))
+    stored_run(None, "di", 0, submission=timed.submission, entry=timed.entry, ranked=False)
     for run in waiting:
         refusal = command("finals", CONTEST, "--publish", expect=2).stderr
         assert "rejudge --task blend" in refusal and f"{run.id[:8]} by {run.author}" in refusal
@@ -127,6 +130,19 @@ def test_a_final_is_refused_while_an_entry_has_no_judgement_on_the_present_versi
     assert "out of date for blend" in command("reinstate", stored_and_withdrawn().id).stderr
     for words in (["standings"], ["leaderboard", "--csv", "-"], ["leaderboard", "--markdown", "-"]):
         assert "out of date for blend" in command(*words).stdout
+
+
+def test_a_final_is_not_published_where_an_entry_cannot_be_timed():
+    source = (VERDICTS / "accept/triton_autotuned.py").read_text()
+    stored_run(10, "ada", source=source), stored_run(500, "slowest", source=RIGHT), write_contest()
+    shown = cli("finals", CONTEST, "--publish", "--device", "cpu", "--allow-weak-sandbox", expect=3).stdout
+    assert "interpreter" in shown and command_json("standings")["phase"] == "running"
+
+
+def test_a_rejudge_says_when_the_contest_still_has_the_earlier_task():
+    shutil.copytree(BLEND, "blend"), stored_run(10, "ada", source=RIGHT), as_served(tasks=["blend"])
+    write("blend/task.yml", (BLEND / "task.yml").read_text().replace("16", "17"))
+    assert "do not count yet" in cli("rejudge", "--task", "./blend", "--device", "cpu").stderr
 
 
 def stored_and_withdrawn():
@@ -160,8 +176,9 @@ def test_nobody_wins_a_final_that_everybody_fails():
         )
 
 
-def test_a_server_without_the_file_cannot_open_a_contest_that_is_under_way():
-    as_served(deadline=hours_from_now(1))
+@pytest.mark.parametrize("event", ["start", "deadline"])
+def test_a_server_without_the_file_cannot_open_a_contest_that_is_not_over(event):
+    as_served(**{event: hours_from_now(1)})
     assert (
         "belongs to Winter cup"
         in cli("serve", "--port", 0, "--device", "cpu", "--allow-weak-sandbox", expect=2).stderr

@@ -12,7 +12,7 @@ from kernelcup.api import Judge
 from kernelcup.cli import flags
 from kernelcup.cli.arguments import existing_store, requires_sandbox
 from kernelcup.cli.output import Output
-from kernelcup.contest.finals import Final
+from kernelcup.contest.finals import Final, has_result
 from kernelcup.contest.reading import every_task, read_contest
 from kernelcup.contest.rules import Contest, in_words
 from kernelcup.contest.service import Service
@@ -161,7 +161,7 @@ def finals(
             for run in final.judge(judge, limits, again):
                 runs.append(run)
                 show(f"{run.author} on {run.task}: {run.verdict}", len(runs), len(final.finalists))
-        is_whole = all(run.verdict.is_judgement for run in runs)
+        is_whole = all(map(has_result, runs))
         if is_published := publish and is_whole:
             final.publish(runs)
         public = final.scoreboard.results(live=True)
@@ -178,7 +178,7 @@ def finals(
         output.terminal.line(f"The contest was judged on {devices}.", "yellow")
     outcome = "Published." if is_published else "Nothing was published: --publish does that."
     unjudged = (
-        "Not every entry got a judgement, so nothing can be published. Run it again, or withdraw those."
+        "Not every entry was timed or rejected, so nothing can be published. Run it again, or withdraw those."
     )
     output.terminal.line(outcome if is_whole else unjudged, "bold")
     details = {"published": is_published, "before": before.rows, "identical": copies, "runs": runs}

@@ -23,7 +23,8 @@ from kernelcup.model.submission import now
 from kernelcup.model.task import Task
 from kernelcup.report.boards import show_boards
 from kernelcup.report.sweeps import show_counts, summary_of
-from kernelcup.report.terminal import progress_bar
+from kernelcup.report.terminal import Terminal, progress_bar
+from kernelcup.results.contests import stored_rules
 from kernelcup.results.rejudging import share_judgement
 from kernelcup.results.store import Store
 from kernelcup.sweep.summary import SweepCounts
@@ -85,6 +86,12 @@ def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, *
         share = partial(share_judgement, store, began=now())
         _sweep(problem, collections, submissions, len(standing), store_path=store_path, on_run=share, **given)
         warn_if_overtaken(store)
+        if (rules := stored_rules(store)) and rules.versions.get(problem.name) not in (None, problem.version):
+            Terminal(stderr=True).line(
+                f"{rules.name} has another version of {problem.name}, so these runs do not count yet. "
+                "Restart `serve` with the contest's file.",
+                "yellow",
+            )
 
 
 def _sweep(

@@ -12,7 +12,7 @@ from kernelcup.contest.rules import Contest, in_words
 from kernelcup.contest.tickets import Tickets
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Limits, Options
-from kernelcup.model.run import Run
+from kernelcup.model.run import Run, Verdict
 from kernelcup.model.submission import now
 from kernelcup.results.contests import Phase, record_rules, stored_rules
 from kernelcup.results.database import as_text
@@ -21,6 +21,11 @@ from kernelcup.results.standings import Results, results_of
 from kernelcup.results.store import Store, Summary
 
 NAMED_RUNS = 5
+
+
+def has_result(run: Run) -> bool:
+    """An entry that was accepted and not timed, as in Triton's interpreter, has no result yet."""
+    return run.ranked or (run.verdict.is_judgement and run.verdict is not Verdict.ACCEPTED)
 
 
 class Final:
@@ -65,7 +70,7 @@ class Final:
             submission = replace(submission, entry=replace(submission.entry, author=finalist.author))
             judging.append(judge.submit(submission, options, task=self._contest.final_tasks[finalist.task]))
         for future in as_completed(judging):
-            if (run := future.result()).verdict.is_judgement:
+            if has_result(run := future.result()):
                 query = "REPLACE INTO final_drafts VALUES (:task, :version, :submission, :document)"
                 key = {"task": run.task, "version": run.task_version, "submission": run.submission}
                 self._store.database.query(query, **key, document=as_text(run))

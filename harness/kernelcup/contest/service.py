@@ -21,7 +21,7 @@ from kernelcup.model.options import Choices, Limits, Options
 from kernelcup.model.run import Run, Verdict
 from kernelcup.model.submission import Submission, moment, name_key, new_id
 from kernelcup.model.task import Task
-from kernelcup.results.contests import Phase, record_rules, stored_rules
+from kernelcup.results.contests import Phase, Schedule, record_rules, stored_rules
 from kernelcup.results.counting import Exclusion
 from kernelcup.results.database import StoreUnusable
 from kernelcup.results.paging import page_of, read_cursor
@@ -268,7 +268,8 @@ def _refuse_banned(member: Member) -> None:
 
 def _hand_store_to(contest: Contest, store: Store) -> None:
     known = stored_rules(store)
-    if not contest.file and known and known.schedule.deadline and not known.schedule.phase().is_over:
+    has_times = known is not None and known.schedule != Schedule()
+    if not contest.file and known and has_times and not Scoreboard(store, known).phase().is_over:
         raise InputError(
             f"{store.path} belongs to {known.name}, which is not over. Without its file a server would show "
             "what the contest hides: give the file, or another --store."

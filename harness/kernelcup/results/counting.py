@@ -116,7 +116,8 @@ class Counting:
     def unjudged(self) -> list[Summary]:
         """Gives a run of each submission that might count, but has no judgement by the present version.
 
-        An entry that could not be read, or that has only ever been unsupported, has nothing to wait for.
+        An entry that could not be read, or that has only ever been unsupported, has nothing to wait for. One
+        that had a time still waits if it has since been accepted where it could not be timed.
         """
         return self.summaries(
             f"""NOT altered AND (
@@ -124,6 +125,7 @@ class Counting:
             ) AND {REJUDGEABLE} AND coalesce({EXCLUSION}, 'outdated') = 'outdated' AND NOT EXISTS (
                 SELECT 1 FROM runs AS present INDEXED BY by_submission
                 WHERE present.submission = runs.submission AND {_IS_JUDGEMENT} AND {_IS_PRESENT}
+                AND (present.ranked OR present.verdict != 'accepted' OR NOT runs.ranked)
             ) GROUP BY +submission ORDER BY received_s"""
         )
 
