@@ -30,8 +30,7 @@ from kernelcup.results.soundness import Soundness
 from kernelcup.results.store import DEFAULT_PATH, Store
 from kernelcup.runner import judging
 from kernelcup.runner.devices import Device, find_devices
-from kernelcup.runner.executor import Executor
-from kernelcup.runner.judges import Caller, OnProgress
+from kernelcup.runner.judges import OnProgress
 from kernelcup.runner.queue import DeviceQueue, Work
 from kernelcup.sweep.driver import Sweep
 from kernelcup.sweep.pool import LocalPool, Pool, Timer
@@ -187,7 +186,8 @@ class Judge:
             # A cluster says nothing more until it has finished.
             on_progress(Progress("waiting"))
             return _then(cluster.submit(request), partial(_saved, store))
-        return self._add(partial(_judge_and_save, request, store), on_progress, to_build=request)
+        judged = self._add(partial(judging.judge_one, request), on_progress, request)
+        return _then(judged, partial(_saved, store))
 
     def compare(
         self, old: Source, new: Source, options: Options = DEFAULTS, *, task: TaskName | None = None
@@ -260,13 +260,13 @@ class Judge:
         return chosen or find_hinted(next(filter(None, hints), None), self._collections)
 
     def _add(
-        self, work: Work[Result], on_progress: OnProgress | None = None, to_build: Request | None = None
+        self, work: Work[Result], on_progress: OnProgress | None = None, request: Request | None = None
     ) -> Future[Result]:
         """To the least busy device. A further one is started only when those before it have work."""
         with (own := self._own).lock:
             devices = find_devices(self._device)
             device = min(devices, key=lambda device: len(own.queues.get(device, ())))
-            return self._queue(device, len(devices)).add(work, on_progress or self._on_progress, to_build)
+            return self._queue(device, len(devices)).add(work, on_progress or self._on_progress, request)
 
     def _queue(self, device: Device, devices_in_all: int) -> DeviceQueue:
         with (own := self._own).lock:
@@ -324,12 +324,6 @@ def _reference(source: object, settings: str, task: TaskName | None) -> Referenc
             "`reference` takes a problem's source as text, and `task` its path. Give one of them."
         )
     return Reference(source, settings)
-
-
-def _judge_and_save(request: Request, store: Store | None, executor: Executor, caller: Caller) -> Run:
-    run = judging.judge_one(request, executor, caller)
-    caller.check()
-    return _saved(store, run)
 
 
 def _saved(store: Store | None, run: Run) -> Run:

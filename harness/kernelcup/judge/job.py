@@ -24,11 +24,12 @@ from kernelcup.model.feedback import NEVER_COMPILED
 from kernelcup.model.run import CaseResult, Verdict
 from kernelcup.model.task import Case, Params
 from kernelcup.protocol import calls
-from kernelcup.protocol.jobs import DUMP_PARTS, Finished, Job, Progress, Stage
+from kernelcup.protocol.channel import Channel
+from kernelcup.protocol.jobs import DUMP_PARTS, BeginLull, EndLull, Finished, Job, Order, Progress, Stage
 from kernelcup.protocol.worker_client import HEARTBEAT_S, WorkerClient
 from kernelcup.tensors.memory import Memory
 
-WORKER_START_S = 60.0
+CALIBRATION_S = 60.0
 MOST_REPEATED_GPU_BYTES = 1 << 30
 MOST_REPEATED_CPU_BYTES = 64 << 20
 # A test is repeated only while this share of the deadline is left, so that repeats make no entry miss it.
@@ -45,7 +46,7 @@ class Resources:
 
     problem: Problem
     memory: Memory
-    report: Callable[[Progress], None]
+    runner: Channel[Order]
 
     @property
     def on_gpu(self) -> bool:
@@ -65,6 +66,7 @@ class JobRun:
         self._case: Case | None = None
         self._stage: Stage = "loading"
         self._cases_done = 0
+        self._is_quiet = False
         self._reported = (0.0, Progress("waiting"))
         self._seeds = Seeds(job.seed)
         self._candidates = [self._candidate(connection) for connection in connections[: len(job.entries)]]
@@ -137,7 +139,8 @@ class JobRun:
         return Failure(Cause.CASE_TOO_LARGE, "The judge ran out of memory, which is not the entry's fault.")
 
     def _carry_out(self) -> None:
-        self._start()
+        self._calibrate()
+        self._resources.runner.send(BeginLull())
         weights_seed = model_seed(self._job.seed)
         for candidate, entry in zip(self._candidates, self._job.entries, strict=True):
             candidate.take_turn()
@@ -163,27 +166,22 @@ class JobRun:
         for candidate in self._candidates:
             self._credit_kernels(candidate)
 
-    def _start(self) -> None:
-        """The workers and the replayers all make their CUDA contexts at once."""
-        for replayer in self._replayers:
-            replayer.start()
-        for candidate in self._candidates:
-            candidate.worker.suspend_deadlines(WORKER_START_S)
-            candidate.worker.say(calls.Start(self._resources.on_gpu, records=bool(self._replayers)))
+    def _calibrate(self) -> None:
         try:
-            for candidate in self._candidates:
-                candidate.take_turn()
-                if reason := candidate.worker.expect(calls.Started).cannot_record:
-                    raise Rejection(
-                        Cause.MACHINE_FAILED, f"CUPTI, which records a call, is not usable: {reason}."
-                    )
             if self._job.method:
+                self._current.worker.suspend_deadlines(CALIBRATION_S)
                 self._timing.calibrate()
         except Rejection as rejection:
             if rejection.failure.cause is Cause.MACHINE_FAILED:
                 raise
             message = f"The worker failed before it loaded the entry. {rejection.failure.message}"
             raise Rejection(Cause.JUDGE_FAILED, message) from None
+
+    def _await_quiet(self) -> None:
+        if not self._is_quiet:
+            self._resources.runner.send(EndLull())
+            self._resources.runner.receive()
+            self._is_quiet = True
 
     def _dismiss(self) -> None:
         for replayer in self._replayers:
@@ -221,6 +219,7 @@ class JobRun:
         with contextlib.ExitStack() as stack:
             for candidate in self._candidates:
                 stack.enter_context(candidate.probing(self._problem.survey(case.params).timed_on))
+            self._await_quiet()
             self._timing.time(case)
 
     def _probe(self, case: Case) -> None:
@@ -259,5 +258,5 @@ class JobRun:
         progress = Progress(stage, self._cases_done, len(self._job.cases), str(self._case or ""))
         reported_at, reported = self._reported
         if progress != reported or time.monotonic() - reported_at > HEARTBEAT_S:
-            self._resources.report(progress)
+            self._resources.runner.send(progress)
             self._reported = (time.monotonic(), progress)

@@ -48,7 +48,7 @@ def serve(connection: socket.socket) -> None:
 
 def _open(channel: Channel[jobs.Order]) -> Resources:
     order = channel.receive()
-    assert isinstance(order, jobs.Open)
+    assert isinstance(order, jobs.Start)
     if order.on_gpu and not torch.cuda.is_available():
         message = (
             f"torch {torch.__version__} cannot use this GPU. Install a CUDA build, or pass --device cpu."
@@ -57,8 +57,11 @@ def _open(channel: Channel[jobs.Order]) -> Resources:
     if order.on_gpu:
         require_shared_memory()
     memory = open_memory(order.on_gpu)
-    resources = Resources(Problem(order.task, memory.device), memory, channel.send)
-    channel.send(jobs.Opened())
+    channel.send(jobs.Done())
+    order = channel.receive()
+    assert isinstance(order, jobs.Open)
+    resources = Resources(Problem(order.task, memory.device), memory, channel)
+    channel.send(jobs.Done())
     return resources
 
 
@@ -70,7 +73,7 @@ def _carry_out(order: jobs.Order, resources: Resources, descriptors: list[int]) 
     assert isinstance(order, jobs.Audit)
     audit = Audit(resources.problem, order.seed)
     for done, params in enumerate(order.cases):
-        resources.report(jobs.Progress("testing", done, len(order.cases), describe_params(params)))
+        resources.runner.send(jobs.Progress("testing", done, len(order.cases), describe_params(params)))
         audit.examine(params)
     return audit.conclusion()
 

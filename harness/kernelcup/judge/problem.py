@@ -36,6 +36,7 @@ class Problem:
         self.task, self.device = task, device
         self._folder = Path.cwd()
         self._seed_bits: int | None = None
+        self._model_seed: int | None = None
         self._surveys: dict[str, Survey] = {}
         self.unfit_probes: frozenset[str] = frozenset()
         lay_out(task.files, self._folder)
@@ -57,8 +58,10 @@ class Problem:
 
     def begin_run(self, model_seed: int) -> None:
         if hasattr(self._module, "begin_run"):
-            # The task's answers depend on this run's weights.
-            self._surveys.clear()
+            # The task's answers depend on this run's weights, which its baseline shares.
+            if model_seed != self._model_seed:
+                self._surveys.clear()
+            self._model_seed = model_seed
             with self._task_code("begin_run"):
                 self._module.begin_run(model_seed, str(self.device))
 

@@ -76,13 +76,9 @@ class ReplayerClient:
     def close(self) -> None:
         self._channel.close()
 
-    def start(self) -> None:
-        self._say(replays.Play())
-
-    def await_start(self) -> None:
+    def calibrate(self) -> None:
         """No entry may be loaded yet, since it could disturb the calibration to have more subtracted."""
         try:
-            self._expect(replays.Reading)
             self._calibration = Calibration.of([self._measure_empty() for _ in range(CALIBRATION_READINGS)])
         except NotReplayable as error:
             raise Rejection(Cause.MACHINE_FAILED, f"An empty kernel was tried. {error}") from None

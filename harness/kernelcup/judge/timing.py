@@ -81,7 +81,7 @@ class Timing:
     def calibrate(self) -> None:
         """This must come before any entry is loaded."""
         for replayer in self._replayers.values():
-            replayer.await_start()
+            replayer.calibrate()
         if self._light and self.overhead is None:
             self.overhead = measure_overhead(self._candidates[0].transfer)
 

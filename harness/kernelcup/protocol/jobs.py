@@ -16,9 +16,14 @@ Stage = Literal["waiting", "loading", "building", "testing", "timing", "baseline
 DUMP_PARTS = ("inputs", "output", "expected")
 
 
+class Start(Message, frozen=True):
+    """Asks for a CUDA context. No code of a task runs until `Open`."""
+
+    on_gpu: bool
+
+
 class Open(Message, frozen=True):
     task: Task
-    on_gpu: bool
 
 
 class Overhead(Struct, frozen=True):
@@ -30,8 +35,8 @@ class Overhead(Struct, frozen=True):
 
 
 class Job(Message, frozen=True, kw_only=True):
-    """Comes with a worker's socket for each entry, then a replayer's for each if it is timed by replay, and
-    then a file for each of `DUMP_PARTS` if it dumps.
+    """Comes with a started worker's socket for each entry, then a started replayer's for each if it is timed
+    by replay, and then a file for each of `DUMP_PARTS` if it dumps.
 
     Several entries take turns, call by call.
     """
@@ -66,7 +71,19 @@ class Outline(Message, frozen=True):
     cases: list[Params]
 
 
-class Opened(Message, frozen=True):
+class Quiet(Message, frozen=True):
+    """Answers `EndLull`, once no other process uses the card."""
+
+
+class Done(Message, frozen=True):
+    """Answers `Start` and `Open`."""
+
+
+class BeginLull(Message, frozen=True):
+    """Nothing is timed from now until `EndLull`, so the runner may use the card to start other processes."""
+
+
+class EndLull(Message, frozen=True):
     pass
 
 
@@ -138,5 +155,6 @@ class Outlined(Message, frozen=True):
     arguments: list[Arguments]
 
 
-Order = Open | Job | Audit | Outline
-Answer = Opened | Progress | Finished | Stopped | Audited | Outlined
+Order = Start | Open | Job | Audit | Outline | Quiet
+Interim = Progress | BeginLull | EndLull
+Answer = Interim | Done | Finished | Stopped | Audited | Outlined

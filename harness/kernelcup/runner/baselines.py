@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import msgspec
 
 from kernelcup.model.entry import digest_of
+from kernelcup.model.options import Limits
 from kernelcup.model.run import CaseResult, Environment
 from kernelcup.model.task import Params, Task
 from kernelcup.sandbox.folders import cache_folder
@@ -16,6 +17,11 @@ from kernelcup.sandbox.folders import cache_folder
 CLOCK_TIME_LIFETIME_S = 600.0
 # A training may bring a new task with every entry.
 KEPT_TASKS = 10_000
+
+
+def baseline_limits(task: Task, limits: Limits) -> Limits:
+    """What was set for the entry is not meant for the baseline, unless that is a caller's code too."""
+    return limits if task.is_untrusted else Limits(require_sandbox=limits.require_sandbox)
 
 
 class BaselineTime(msgspec.Struct, frozen=True):

@@ -60,15 +60,14 @@ def reserved(device: Device, on_wait: Callable[[], None]) -> Iterator[None]:
 class Conditions:
     """A GPU's clocks and company, looked at now and then during a run."""
 
-    def __init__(self, device: Device, own_processes: int) -> None:
+    def __init__(self, device: Device) -> None:
         self._handle = optional(pynvml.nvmlDeviceGetHandleByUUID, device.uuid) if device.uuid else None
-        self._own_processes = own_processes
         self._sm_mhz: list[int] = []
         self._memory_mhz: list[int] = []
-        self._processes: list[int] = []
+        self._other_processes: list[int] = []
         self._throttling: set[str] = set()
 
-    def look(self) -> None:
+    def look(self, own_processes: int) -> None:
         if self._handle is None:
             return
         with contextlib.suppress(pynvml.NVMLError):
@@ -76,7 +75,8 @@ class Conditions:
             self._memory_mhz.append(pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_MEM))
             reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
             self._throttling |= {name for bits, name in THROTTLE_REASONS.items() if reasons & bits}
-            self._processes.append(len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)))
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+            self._other_processes.append(max(0, len(processes) - own_processes))
 
     def summary(self) -> dict[str, Any]:
         """Fields of an `Environment`."""
@@ -84,9 +84,7 @@ class Conditions:
             "sm_clock_mhz": statistics.median_low(self._sm_mhz) if self._sm_mhz else None,
             "memory_clock_mhz": statistics.median_low(self._memory_mhz) if self._memory_mhz else None,
             "throttling": tuple(sorted(self._throttling)),
-            "other_processes": max(0, max(self._processes) - self._own_processes)
-            if self._processes
-            else None,
+            "other_processes": max(self._other_processes, default=None),
         }
 
 

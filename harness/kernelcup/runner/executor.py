@@ -1,36 +1,33 @@
 """Carries out one job at a time on a device, in three stages: prepare, measure and finish.
 
-Only measuring holds the card. Before it no process has touched the GPU, and after it no worker is left.
+Only measuring holds the card, and after it no worker is left. A job that had to wait was prepared meanwhile.
 """
 
 import contextlib
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
 from kernelcup.diagnosis.endings import lost_worker, minding_the_disk
 from kernelcup.model.entry import Entry
+from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause, Rejection
-from kernelcup.model.options import Choices, Limits
+from kernelcup.model.options import Choices, Limits, Request
 from kernelcup.model.run import Environment, TimingMethod, Verdict
 from kernelcup.model.task import Case, Task
 from kernelcup.protocol import jobs
 from kernelcup.results.scoring import JobReport
 from kernelcup.runner import self_test
+from kernelcup.runner.baselines import BaselineTimes, baseline_limits
+from kernelcup.runner.crews import Crew, Lineup
 from kernelcup.runner.devices import Conditions, driver_version, reserved
-from kernelcup.runner.judges import Caller, JudgeProcess, WarmJudges
-from kernelcup.runner.processes import (
-    LAST_WORDS_S,
-    Launcher,
-    Process,
-    WorkerProcess,
-    environment_for,
-    memory_limit_bytes,
-)
+from kernelcup.runner.head_starts import HeadStarts
+from kernelcup.runner.judges import Caller, WarmJudges
+from kernelcup.runner.processes import LAST_WORDS_S, Launcher, environment_for, memory_limit_bytes
 
 # JSON readers that hold numbers as doubles keep this many.
 SEED_BITS = 53
@@ -38,25 +35,28 @@ SEED_BITS = 53
 CALIBRATION_LIFETIME_S = 600.0
 
 
-class Prepared(NamedTuple):
-    judge: JudgeProcess
-    workers: list[WorkerProcess]
-    replayers: list[Process]
-
-
 class Executor:
     """Only the thread of its device's queue may use it."""
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, waiting: Callable[[], list[Request]] | None = None) -> None:
+        """Given `waiting`, which lists the requests that come next, it gives their jobs a head start."""
         self.device = launcher.device
-        self._launcher = launcher
+        self._launcher, self._waiting = launcher, waiting
         self._judges = WarmJudges(launcher)
+        self._head_starts = HeadStarts(launcher, self._judges)
+        self._can_replay = self.device.is_gpu
         self._overhead: jobs.Overhead | None = None
         self._overhead_expires = 0.0
         self._unfit_probes: dict[str, frozenset[str]] = {}
 
     def close(self) -> None:
+        self._head_starts.close()
         self._judges.close()
+
+    def forget(self, request: Request) -> None:
+        """Ends what was started for a request, if it has not been used."""
+        if lineup := self._lineup_of(request):
+            self._head_starts.forget(lineup)
 
     def timing_method(self, caller: Caller) -> tuple[TimingMethod, str | None]:
         """How this device times a case, and, for a GPU that cannot replay, why not."""
@@ -75,6 +75,7 @@ class Executor:
         if not self.device.is_gpu:
             return "clock", None
         obstacle = self._self_test().obstacle(replay_entry)
+        self._can_replay = not obstacle
         return "clock" if obstacle else "replay", obstacle
 
     def consult(
@@ -145,57 +146,73 @@ class Executor:
     ) -> JobReport:
         if time.monotonic() < self._overhead_expires:
             job = replace(job, overhead=self._overhead)
+        lineup = Lineup(task, job.entries, choices.variables, limits, job.method == "replay")
         try:
-            with _blaming_the_machine(), contextlib.ExitStack() as stack:
-                prepared = self._prepare(task, job, choices, limits, stack)
+            with _blaming_the_machine(), contextlib.closing(self._head_starts.take(lineup)) as crew:
                 patience_s = max(job.timeout_s, task.timeout_s(choices.mode))
-                report = self._measure(prepared, job, patience_s, caller, dump_files)
-                return self._finish(prepared, report, limits)
+                return self._finish(crew, self._measure(crew, job, patience_s, caller, dump_files), limits)
         except Rejection as rejection:
             return self._unjudged(job, rejection)
 
-    def _prepare(
-        self, task: Task, job: jobs.Job, choices: Choices, limits: Limits, stack: contextlib.ExitStack
-    ) -> Prepared:
-        start, replayed = stack.enter_context, job.entries if job.method == "replay" else []
-        return Prepared(
-            judge=self._judges.of(task, limits),
-            workers=[
-                start(self._launcher.worker(task, entry, choices.variables, limits)) for entry in job.entries
-            ],
-            replayers=[start(self._launcher.replayer(limits)) for _ in replayed],
-        )
-
     def _measure(
-        self,
-        prepared: Prepared,
-        job: jobs.Job,
-        patience_s: float,
-        caller: Caller,
-        dump_files: Sequence[BinaryIO],
+        self, crew: Crew, job: jobs.Job, patience_s: float, caller: Caller, dump_files: Sequence[BinaryIO]
     ) -> JobReport:
         def on_progress(progress: jobs.Progress) -> None:
             if progress.stage == "timing":
-                conditions.look()
+                conditions.look(len(self._judges) + len(children) + self._head_starts.context_count)
             caller.on_progress(replace(progress, stage="baseline") if job.purpose == "baseline" else progress)
 
-        children = [*(worker.process for worker in prepared.workers), *prepared.replayers]
-        conditions = Conditions(self.device, own_processes=len(self._judges) + len(children))
-        environment = self._environment()
+        def on_lull(begins: bool) -> None:
+            if begins:
+                self._head_starts.begin(self._coming(crew.lineup, job))
+            else:
+                self._head_starts.settle()
+
+        children, conditions, environment = crew.processes, Conditions(self.device), self._environment()
         with self._holding_the_card(caller), contextlib.ExitStack() as ending:
             for child in children:
                 ending.callback(child.end)
             started = time.monotonic()
+            judge = self._judges.of(crew.lineup.task, crew.lineup.limits)
+            crew.start()
+            judge.start()
+            # Where the GPU cannot be used at all, the judge says best why.
+            judge.await_start(caller)
+            crew.await_start(caller.check)
             handles: list[socket.socket | BinaryIO] = [*(child.connection for child in children), *dump_files]
-            finished = prepared.judge.ask(job, patience_s, caller._replace(on_progress=on_progress), handles)
+            finished = judge.ask(job, patience_s, Caller(on_progress, caller.has_left, on_lull), handles)
             assert isinstance(finished, jobs.Finished)
             if finished.failure and finished.failure.cause is Cause.CRASH:
                 children[finished.culprit or 0].end(LAST_WORDS_S)
-        outputs = [worker.process.end().output for worker in prepared.workers]
+        outputs = [worker.process.end().output for worker in crew.workers]
         environment = replace(environment, **conditions.summary())
         return JobReport(job, finished, outputs, environment, self.device.is_gpu, time.monotonic() - started)
 
-    def _finish(self, prepared: Prepared, report: JobReport, limits: Limits) -> JobReport:
+    def _coming(self, present: Lineup, job: jobs.Job) -> list[Lineup]:
+        """The jobs that will probably follow: this one's baseline, and those of the waiting requests."""
+        if self._waiting is None:
+            return []
+        task, coming = present.task, [self._lineup_of(request) for request in self._waiting()]
+        if task.baseline and job.method and job.purpose in ("score", "repeat"):
+            known = BaselineTimes(task, replace(self._environment(), timing_method=job.method))
+            if any(case.kind == "benchmark" and not known.get(case.params) for case in job.cases):
+                limits = baseline_limits(task, present.limits)
+                coming.insert(0, Lineup(task, [task.baseline], {}, limits, present.is_replayed))
+        # The same entry would find its build folder taken, and would have to build again.
+        digests = [entry.digest for entry in present.entries]
+        return [lineup for lineup in coming if lineup and lineup.entries[0].digest not in digests]
+
+    def _lineup_of(self, request: Request) -> Lineup | None:
+        task, submission, choices, limits = request
+        # A variable can make the driver load an entry's code, which must not run before the entry's turn.
+        if task.unsupported or choices.variables:
+            return None
+        with contextlib.suppress(InputError):
+            is_timed = any(case.kind == "benchmark" for case in choices.cases(task, self.device.is_gpu))
+            return Lineup(task, [submission.entry], {}, limits, is_timed and self._can_replay)
+        return None
+
+    def _finish(self, crew: Crew, report: JobReport, limits: Limits) -> JobReport:
         """Adds what only the runner knows: how a worker ended, and the state of its folder."""
         finished, failure = report.finished, report.finished.failure
         if finished.overhead and not report.job.overhead:
@@ -203,12 +220,12 @@ class Executor:
             self._overhead_expires = time.monotonic() + CALIBRATION_LIFETIME_S
         was_cut_short = failure and (failure.cause is Cause.CRASH or failure.verdict is Verdict.TIMEOUT)
         if failure:
-            culprit = prepared.workers[finished.culprit or 0]
+            culprit = crew.workers[finished.culprit or 0]
             if failure.cause is Cause.CRASH:
                 failure = lost_worker(culprit.process.end(), failure.case, memory_limit_bytes(limits))
             failure = minding_the_disk(failure, culprit.folder.damage())
         if not was_cut_short and not (failure and failure.verdict is Verdict.JUDGE_ERROR):
-            for worker in prepared.workers:
+            for worker in crew.workers:
                 worker.folder.keep()
         return report._replace(finished=replace(finished, failure=failure))
 
@@ -244,6 +261,7 @@ class Executor:
             finally:
                 # A judge that was left halfway may still be using the GPU.
                 self._judges.drop()
+                self._head_starts.settle()
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 from kernelcup.diagnosis.endings import lost_judge
 from kernelcup.model.failure import Cause, Rejection
@@ -26,6 +26,8 @@ LEAST_UNTRUSTED_PATIENCE_S = 10.0
 UNTRUSTED_MESSAGE_BYTES = 16 << 20
 
 OnProgress = Callable[[jobs.Progress], None]
+OnLull = Callable[[bool], None]
+"""Hears that a lull begins or ends. In the second case it returns only once the card is quiet."""
 
 
 class Caller(NamedTuple):
@@ -33,6 +35,7 @@ class Caller(NamedTuple):
 
     on_progress: OnProgress
     has_left: Callable[[], bool]
+    on_lull: OnLull = lambda begins: None
 
     def tell(self, progress: jobs.Progress) -> None:
         self.check()
@@ -52,7 +55,27 @@ class JudgeProcess:
         limit_bytes = UNTRUSTED_MESSAGE_BYTES if task.is_untrusted else None
         self._channel: Channel[jobs.Answer] = Channel(child.connection, jobs.Answer, limit_bytes)
         self._deadline = math.inf
-        self._opening: jobs.Open | None = jobs.Open(task, on_gpu)
+        self._on_gpu = on_gpu
+        self._state: Literal["forked", "starting", "started", "open"] = "forked"
+
+    @property
+    def has_run_a_callers_code(self) -> bool:
+        return self.task.is_untrusted and self._state == "open"
+
+    def serves(self, task: Task, limits: Limits) -> bool:
+        return self.task == task and (self.limits == limits or not task.is_untrusted)
+
+    def start(self) -> None:
+        """Has it make its CUDA context, and does not wait for that."""
+        if self._state == "forked":
+            self._state = "starting"
+            self._send(jobs.Start(self._on_gpu))
+
+    def await_start(self, caller: Caller) -> None:
+        if self._state == "starting":
+            self.is_usable = False
+            self._answer(OPENING_S, caller)
+            self._state, self.is_usable = "started", True
 
     def ask(
         self,
@@ -62,15 +85,19 @@ class JudgeProcess:
         handles: Sequence[socket.socket | BinaryIO] = (),
     ) -> jobs.Answer:
         """The judge takes over the sockets among the handles, and shares the files."""
+        self.start()
+        self.await_start(caller)
         self.is_usable, opening_s = False, max(OPENING_S, patience_s)
         if self.task.is_untrusted:
             patience_s = opening_s = max(self.limits.timeout_s or patience_s, LEAST_UNTRUSTED_PATIENCE_S)
             # Its code could send signs of life for ever. This leaves room for two entries and for the task.
             self._deadline = time.monotonic() + 3 * (patience_s + self.limits.build_timeout_s)
-        if self._opening:
-            self._exchange(self._opening, opening_s, caller, ())
-            self._opening = None
-        answer = self._exchange(order, patience_s, caller, handles)
+        if self._state == "started":
+            self._state = "open"
+            self._send(jobs.Open(self.task))
+            self._answer(opening_s, caller)
+        self._send(order, handles)
+        answer = self._answer(patience_s, caller)
         finished = answer if isinstance(answer, jobs.Finished) else jobs.Finished()
         verdict = finished.failure and finished.failure.verdict
         # The task's fault may have been one on the GPU, after which the judge's context is useless.
@@ -80,20 +107,23 @@ class JudgeProcess:
     def close(self) -> None:
         self._child.end()
 
-    def _exchange(
-        self,
-        order: jobs.Order,
-        patience_s: float,
-        caller: Caller,
-        handles: Sequence[socket.socket | BinaryIO],
-    ) -> jobs.Answer:
-        try:
+    def _send(self, order: jobs.Order, handles: Sequence[socket.socket | BinaryIO] = ()) -> None:
+        # The answer that fails to come says the same.
+        with contextlib.suppress(ChannelClosed):
             self._channel.send(order, [handle.fileno() for handle in handles])
-            for handle in handles:
-                if isinstance(handle, socket.socket):
-                    handle.close()
-            while isinstance(answer := self._receive(patience_s, caller), jobs.Progress):
-                caller.tell(answer)
+        for handle in handles:
+            if isinstance(handle, socket.socket):
+                handle.close()
+
+    def _answer(self, patience_s: float, caller: Caller) -> jobs.Answer:
+        try:
+            while isinstance(answer := self._receive(patience_s, caller), jobs.Interim):
+                if isinstance(answer, jobs.Progress):
+                    caller.tell(answer)
+                else:
+                    caller.on_lull(isinstance(answer, jobs.BeginLull))
+                if isinstance(answer, jobs.EndLull):
+                    self._send(jobs.Quiet())
         except (ChannelClosed, BadMessage):
             raise lost_judge(self._child.end(LAST_WORDS_S)) from None
         if isinstance(answer, jobs.Stopped):
@@ -123,26 +153,43 @@ class WarmJudges:
     def of(self, task: Task, limits: Limits) -> JudgeProcess:
         self.drop()
         # A caller's code may have left a thread running, which must not be there while another's is timed.
-        for other in [judge for judge in self._judges if judge.task.is_untrusted]:
-            if (other.task, other.limits) != (task, limits):
-                self.drop(other.task)
-        if judge := next((judge for judge in self._judges if judge.task == task), None):
-            self._judges.remove(judge)
-        else:
-            if len(self._judges) == WARM_JUDGES:
-                self._judges.pop(0).close()
-            judge = JudgeProcess(
-                self._launcher.judge(task, limits), task, limits, self._launcher.device.is_gpu
-            )
-        self._judges.append(judge)
-        return judge
+        for other in [judge for judge in self._judges if judge.has_run_a_callers_code]:
+            if not other.serves(task, limits):
+                self._end(other)
+        return self._latest(task, limits)
+
+    def expect(self, task: Task, limits: Limits) -> None:
+        """Has a judge for that task begin to start, unless there is one."""
+        self._latest(task, limits).start()
+
+    def settle(self) -> None:
+        """Waits until none is starting. One that fails is ended, and its task's job meets the fault anew."""
+        for judge in list(self._judges):
+            try:
+                judge.await_start(Caller(lambda progress: None, has_left=lambda: False))
+            except Rejection:
+                self._end(judge)
 
     def drop(self, task: Task | None = None) -> None:
         """Ends that task's judge, and any that is no longer usable."""
         for judge in [judge for judge in self._judges if not judge.is_usable or judge.task == task]:
-            self._judges.remove(judge)
-            judge.close()
+            self._end(judge)
 
     def close(self) -> None:
         while self._judges:
             self._judges.pop().close()
+
+    def _latest(self, task: Task, limits: Limits) -> JudgeProcess:
+        if judge := next((judge for judge in self._judges if judge.serves(task, limits)), None):
+            self._judges.remove(judge)
+        else:
+            if len(self._judges) == WARM_JUDGES:
+                self._end(self._judges[0])
+            child = self._launcher.judge(task, limits)
+            judge = JudgeProcess(child, task, limits, self._launcher.device.is_gpu)
+        self._judges.append(judge)
+        return judge
+
+    def _end(self, judge: JudgeProcess) -> None:
+        self._judges.remove(judge)
+        judge.close()

@@ -13,7 +13,7 @@ from kernelcup.model.task import Case, Params, Task
 from kernelcup.protocol import jobs
 from kernelcup.results.scoring import make_run, run_as_published, with_baseline
 from kernelcup.results.soundness import Soundness
-from kernelcup.runner.baselines import BaselineTimes
+from kernelcup.runner.baselines import BaselineTimes, baseline_limits
 from kernelcup.runner.dumps import Dump
 from kernelcup.runner.executor import Executor
 from kernelcup.runner.judges import Caller
@@ -112,9 +112,7 @@ def _beside_baseline(run: Run, request: Request, executor: Executor, caller: Cal
         known.add(run.benchmarks)
     cases = choices.cases(task, executor.device.is_gpu)
     if missing := [case for case in cases if case.kind == "benchmark" and known.get(case.params) is None]:
-        # What was set for the entry is not meant for the baseline, unless that is a caller's code too.
-        usual = Limits(require_sandbox=limits.require_sandbox)
-        plain = Choices(mode=choices.mode), limits if task.is_untrusted else usual
+        plain = Choices(mode=choices.mode, seed=run.seed), baseline_limits(task, limits)
         finished = executor.execute(task, [task.baseline], missing, "baseline", *plain, caller).finished
         if failure := finished.failure:
             return _noting(run, f"The baseline could not be timed ({failure.verdict}). {failure}")

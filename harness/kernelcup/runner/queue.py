@@ -1,6 +1,7 @@
 """One queue for each device. Any thread adds to it, and its own thread does all that touches the device."""
 
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from kernelcup.model.task import ADAPTER_MODULE
 from kernelcup.protocol import jobs
 from kernelcup.runner.devices import Device
 from kernelcup.runner.executor import Executor
+from kernelcup.runner.head_starts import FORKED_CREWS
 from kernelcup.runner.judges import Caller, OnProgress
 from kernelcup.runner.judging import outline
 from kernelcup.runner.prebuilds import prebuild
@@ -33,9 +35,12 @@ class DeviceQueue:
         self.launcher = Launcher(device, secret_files)
         spare_cores = len(os.sched_getaffinity(0)) // devices_in_all - CORES_PER_DEVICE
         self.builders = min(max(spare_cores, 1), MOST_BUILDERS) if device.is_gpu else 0
-        self._executor = Executor(self.launcher)
+        self._executor = Executor(self.launcher, self._next_requests if self.builders else None)
         self._thread = ThreadPoolExecutor(1, "kernelcup-device")
         self._builders = ThreadPoolExecutor(max(self.builders, 1), "kernelcup-builder")
+        self._finisher = ThreadPoolExecutor(1, "kernelcup-finisher")
+        self._waiting: dict[Future[Any], Request] = {}
+        """Those that are built and wait for the device, in their order."""
         self._unfinished: set[Future[Any]] = set()
         self._outlines: dict[str, Future[jobs.Outlined | None]] = {}
         self._lock = threading.RLock()
@@ -45,22 +50,29 @@ class DeviceQueue:
         return len(self._unfinished)
 
     def add(
-        self, work: Work[Result], on_progress: OnProgress, to_build: Request | None = None
+        self, work: Work[Result], on_progress: OnProgress, request: Request | None = None
     ) -> Future[Result]:
         """The future stays pending while its work goes on, so that `cancel` stops that too.
 
-        If the work has to wait, `to_build` is built meanwhile.
+        If the work has to wait, its `request` is built and its processes are started meanwhile.
+        The future's callbacks, such as one that saves a run, do not hold up the device.
         """
         future: Future[Result] = Future()
         caller = Caller(on_progress, future.cancelled)
-        carry_out = functools.partial(self._carry_out, work, future, caller)
+
+        def line_up() -> None:
+            with self._lock:
+                if request:
+                    self._waiting[future] = request
+                self._thread.submit(self._carry_out, work, future, caller)
+
         with self._lock:
             if self._is_closed:
                 raise CancelledError
-            if to_build and self.builders and self._unfinished:
-                self._builders.submit(self._build_first, to_build, self._outline(to_build), caller, carry_out)
+            if request and self.builders and self._unfinished:
+                self._builders.submit(self._build_first, request, self._outline(request), caller, line_up)
             else:
-                self._thread.submit(carry_out)
+                line_up()
             self._unfinished.add(future)
         return future
 
@@ -73,19 +85,29 @@ class DeviceQueue:
         self.launcher.close()
         self._builders.shutdown()
         self._thread.shutdown()
+        self._finisher.shutdown()
         self._executor.close()
 
+    def _next_requests(self) -> list[Request]:
+        with self._lock:
+            wanted = (request for future, request in self._waiting.items() if not future.cancelled())
+            return list(itertools.islice(wanted, FORKED_CREWS))
+
     def _carry_out(self, work: Work[Result], future: Future[Result], caller: Caller) -> None:
+        with self._lock:
+            request = self._waiting.pop(future, None)
         try:
             caller.check()
             deliver = functools.partial(future.set_result, work(self._executor, caller))
         except BaseException as error:
             deliver = functools.partial(future.set_exception, error)
+        if request:
+            self._executor.forget(request)
         # First, so that a caller who sends the next entry at once finds the queue empty.
         with self._lock:
             self._unfinished.discard(future)
         if future.set_running_or_notify_cancel():
-            deliver()
+            self._finisher.submit(deliver)
 
     def _build_first(
         self,
@@ -101,7 +123,7 @@ class DeviceQueue:
         except CancelledError:
             pass
         finally:
-            self._thread.submit(then)
+            then()
 
     def _outline(self, request: Request) -> Future[jobs.Outlined | None]:
         task, _, choices, limits = request

@@ -1,0 +1,111 @@
+"""A job's workers and replayers. Until the job begins they run only our code, so they can start early."""
+
+import contextlib
+import selectors
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kernelcup.model.entry import Entry
+from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.options import Limits
+from kernelcup.model.task import Task
+from kernelcup.protocol import calls, replays
+from kernelcup.protocol.channel import Channel, ChannelClosed
+from kernelcup.protocol.worker_client import HEARTBEAT_S, WorkerClient
+from kernelcup.runner.processes import Launcher, Process
+
+WORKER_START_S = 60.0
+
+
+class Lineup(NamedTuple):
+    """All that decides a crew, so that one which was started early can be found again."""
+
+    task: Task
+    entries: list[Entry]
+    variables: dict[str, str]
+    limits: Limits
+    is_replayed: bool
+
+
+class Crew:
+    """Its processes are forked at once, and touch the card only from `start` on."""
+
+    def __init__(self, launcher: Launcher, lineup: Lineup) -> None:
+        self.lineup, self.has_started, self._is_ready = lineup, False, False
+        self._on_gpu = launcher.device.is_gpu
+        task, entries, variables, limits, is_replayed = lineup
+        with contextlib.ExitStack() as stack:
+            hold = stack.enter_context
+            self.workers = [hold(launcher.worker(task, entry, variables, limits)) for entry in entries]
+            self.replayers = [hold(launcher.replayer(limits)) for _ in entries if is_replayed]
+            self._stack = stack.pop_all()
+
+    @property
+    def processes(self) -> list[Process]:
+        return [*(worker.process for worker in self.workers), *self.replayers]
+
+    @property
+    def is_whole(self) -> bool:
+        """A process that waits for its job says nothing, so one whose socket can be read has ended."""
+        with selectors.DefaultSelector() as selector:
+            for process in self.processes:
+                selector.register(process.connection, selectors.EVENT_READ)
+            return not selector.select(0)
+
+    def start(self) -> None:
+        """Has each process make its CUDA context, and does not wait for that."""
+        if not self.has_started:
+            self.has_started = True
+            start = calls.Start(self._on_gpu, records=self.lineup.is_replayed)
+            orders = [start] * len(self.workers) + [replays.Play()] * len(self.replayers)
+            for process, order in zip(self.processes, orders, strict=True):
+                # The answer that fails to come says the same.
+                with contextlib.suppress(ChannelClosed):
+                    Channel(process.connection, object).send(order)
+
+    def await_start(self, check: Callable[[], None]) -> None:
+        """Raises `Rejection` if a process could not start."""
+        if self.has_started and not self._is_ready:
+            for worker in self.workers:
+                _await_worker(worker.process, check)
+            for replayer in self.replayers:
+                _await_replayer(replayer, check)
+            self._is_ready = True
+
+    def dismiss(self) -> None:
+        """For a crew that has had no job, and so has left its build folders as it found them."""
+        for worker in self.workers:
+            worker.folder.keep()
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _await_worker(worker: Process, check: Callable[[], None]) -> None:
+    client = WorkerClient(worker.connection, WORKER_START_S, WORKER_START_S, lambda building: check())
+    try:
+        reason = client.expect(calls.Started).cannot_record
+    except Rejection as rejection:
+        last_words = worker.end().output.strip() or rejection.failure.message
+        message = f"The worker failed before it loaded the entry. {last_words}"
+        raise Rejection(Cause.JUDGE_FAILED, message) from None
+    if reason:
+        raise Rejection(Cause.MACHINE_FAILED, f"No call can be recorded: {reason}.")
+
+
+def _await_replayer(replayer: Process, check: Callable[[], None]) -> None:
+    """A replayer keeps its own deadlines."""
+    channel: Channel[replays.Reply] = Channel(replayer.connection, replays.Reply)
+    reply: replays.Reply | None = None
+    while reply is None:
+        try:
+            reply = channel.receive(HEARTBEAT_S)
+        except TimeoutError:
+            check()
+        except ChannelClosed:
+            reply = replays.Refused("the replayer was lost")
+    if isinstance(reply, replays.Refused):
+        raise Rejection(
+            Cause.MACHINE_FAILED, f"An empty kernel was tried. Its replay failed: {reply.reason}."
+        )

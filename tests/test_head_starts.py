@@ -1,0 +1,127 @@
+"""The processes of waiting entries start while another entry is tested, and never while one is timed."""
+
+import contextlib
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from kernelcup import Judge, Options
+from kernelcup.runner.crews import Crew
+from kernelcup.runner.judges import JudgeProcess
+from reward_support import FALLBACK, PROBLEM
+from support import BLEND, PLAIN, sleeper, wait_until
+
+GOOD = PLAIN.read_text()
+TEST = Options(mode="test")
+
+
+@pytest.fixture(scope="module")
+def eager():
+    """A judge that gives head starts on the processor, as it does on a GPU."""
+    with Judge(BLEND, device="cpu") as judge:
+        assert judge.timers
+        (queue,) = judge._own.queues.values()
+        queue._executor._waiting = queue._next_requests
+        yield judge
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """Each crew's start and readiness, by its entry's last line."""
+    log = []
+
+    def noting(method, event, is_new):
+        def noted(crew, *arguments, **named):
+            was_new = is_new(crew)
+            method(crew, *arguments, **named)
+            if was_new:
+                log.append((name_of(crew), event))
+
+        monkeypatch.setattr(Crew, method.__name__, noted)
+
+    noting(Crew.start, "starts", lambda crew: not crew.has_started)
+    noting(Crew.await_start, "is ready", lambda crew: crew.has_started and not crew._is_ready)
+    return log
+
+
+def name_of(crew):
+    (entry,) = crew.lineup.entries
+    return entry.files[entry.main].rpartition("# ")[2] if entry != crew.lineup.task.baseline else "baseline"
+
+
+def lined_up(judge, sources, **named):
+    """Holds the device until all of them wait, so that the first one finds the others in line."""
+    go = threading.Event()
+    judge.submit("", TEST, on_progress=lambda progress: go.wait(120))
+    futures = [judge.submit(source, **named) for source in sources]
+    go.set()
+    return futures
+
+
+def workers():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError):
+            found += [process] * (Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "1000\n")
+    return found
+
+
+def test_waiting_entries_start_early_each_in_its_own_process_and_get_their_own_verdicts(eager, events):
+    marked = "import torch\nassert not hasattr(torch, 'taken')\ntorch.taken = print({0})\n{1}# {0}"
+    bodies = [GOOD, "import os; os.abort()\n", GOOD.replace("tanh", "sin"), GOOD, GOOD]
+    futures = lined_up(eager, [marked.format(*pair) for pair in enumerate(bodies)], options=TEST)
+    for number, future in enumerate(futures):
+        future.add_done_callback(lambda _, number=number: events.append((str(number), "has ended")))
+    runs = [future.result(120) for future in futures]
+    assert [run.verdict for run in runs] == ["accepted", "compile_error", "wrong_answer", *["accepted"] * 2]
+    assert [run.output.strip() for run in runs] == list("01234")
+    for number in range(1, 5):
+        assert events.count((str(number), "starts")) == 1
+        assert events.index((str(number), "is ready")) < events.index((str(number - 1), "has ended"))
+
+
+def test_nothing_is_starting_when_a_case_is_timed(eager, events, monkeypatch):
+    send = JudgeProcess._send
+
+    def noted(judge, order, *handles):
+        events.append(("judge", type(order).__name__))
+        send(judge, order, *handles)
+
+    monkeypatch.setattr(JudgeProcess, "_send", noted)
+    futures = lined_up(eager, [f"{GOOD}# {number}" for number in range(5)])
+    assert all(future.result(120).score_us for future in futures)
+    starting, is_timing = set(), False
+    for who, event in events:
+        starting = starting | {who} if event == "starts" else starting - {who}
+        is_timing = event == "Quiet" or (is_timing and event != "Job")
+        assert not (is_timing and starting)
+    assert events.count(("judge", "Quiet")) >= 5
+
+
+def test_a_baseline_starts_during_its_entry_and_once_for_all_wrong_replies(eager, events):
+    wrong = FALLBACK.replace("+ 1", "+ 2")
+    runs = [
+        eager.run(f"{source}# entry", reference=f"{PROBLEM}is_new = True") for source in (wrong, FALLBACK)
+    ]
+    assert [(run.verdict, bool(run.speedup)) for run in runs] == [("wrong_answer", False), ("accepted", True)]
+    assert [who for who, event in events if event == "starts"] == ["entry", "baseline", "entry"]
+
+
+def test_a_process_that_dies_while_it_waits_is_not_its_entrys_fault(eager, events):
+    others = workers()
+    slow, waiting = lined_up(eager, [sleeper(1000), f"{GOOD}# waiting"], options=TEST)
+    wait_until(lambda: ("waiting", "starts") in events and len(set(workers()) - set(others)) == 2)
+    max(workers(), key=lambda process: process.pid).kill()
+    slow.cancel()
+    assert waiting.result(120).verdict == "accepted"
+    assert events.count(("waiting", "starts")) == 2
+
+
+def test_a_cancelled_entry_leaves_no_process(eager, events):
+    others = workers()
+    slow, waiting = lined_up(eager, [sleeper(1000), f"{GOOD}# waiting"], options=TEST)
+    wait_until(lambda: ("waiting", "starts") in events)
+    assert waiting.cancel() and slow.cancel()
+    wait_until(lambda: set(workers()) <= set(others))
