@@ -120,8 +120,9 @@ def on_a_fake_gpu(test):
 
 class FakeGpu:
     def __init__(self):
-        self.crashes, self.torch_segments = [], []
-        self.function_defaults = {8: 48 << 10, 9: -1, 14: 0}
+        self.crashes, self.torch_segments, self.loads_eagerly = [], [], False
+        self.function_defaults = {8: 48 << 10, 9: -1, 11: 0, 12: 0, 13: 0, 14: 0, 15: 0}
+        self.version, self.major = 13000, 9
         self._images, self._kept, self._objects = {}, [], {}
         self._numbers = itertools.count(0x1000, 0x10)
         self.restart()
@@ -152,8 +153,15 @@ class FakeGpu:
         torch.cuda.memory_snapshot = lambda: self.torch_segments
         self._driver = self._load("libcuda.so.1", self._exported)
         self._load("libcupti.so.0", self._exported)
-        # Through this one, a call comes to the driver as if from torch's own code.
-        self.as_torch = self._load("libtorch_fake.so", lambda name: getattr(self._driver, name))
+
+    def called_from(self, file):
+        """The driver's functions, reached through a shared library of this name."""
+        return self._load(file, lambda name: getattr(self._driver, name))
+
+    def register(self, cubin, name):
+        """A kernel's handle, from a library that was loaded unseen, as the runtime may load one."""
+        library = SimpleNamespace(kind="library", image=self._images[cubin], module=None)
+        return self._handle(SimpleNamespace(kind="kernel", library=library, name=name))
 
     def build(self, kernels, variables=()):
         """A cubin. Each kernel is a function of 64-bit words, and each variable has 16 bytes."""
@@ -256,9 +264,13 @@ class FakeGpu:
     def cuGetErrorString(self, status, result):
         store(result, "P", self._keep_bytes(b"refused"))
 
+    @api("P")
+    def cuDriverGetVersion(self, result):
+        store(result, "i", self.version)
+
     @api("Pii")
     def cuDeviceGetAttribute(self, result, attribute, device):
-        store(result, "i", {16: 132, 38: 1 << 16, 39: 2048, 75: 9, 76: 0}[attribute])
+        store(result, "i", {16: 132, 38: 1 << 16, 39: 2048, 75: self.major, 76: 0}[attribute])
 
     # Memory.
 
@@ -405,8 +417,11 @@ class FakeGpu:
         """A launch takes a function, or a library's kernel, whose binary is loaded at its first use."""
         if getattr(kernel := self._objects.get(handle), "kind", None) != "kernel":
             return self._get(handle, "function")
-        kernel.library.module = kernel.library.module or self._load_module(kernel.library.image)
-        return self._function_in(kernel.library.module, kernel.name)
+        return self._function_in(self._module_of(kernel.library), kernel.name)
+
+    def _module_of(self, library):
+        library.module = library.module or self._load_module(library.image)
+        return library.module
 
     @api("PiPPPIPP")
     def cuLinkAddData(self, linker, kind, source, *_):
@@ -453,7 +468,14 @@ class FakeGpu:
 
     @api("PPPPIPPI")
     def cuLibraryLoadData(self, result, image, *_):
-        self._handle(SimpleNamespace(kind="library", image=self._image_at(image), module=None), result)
+        library = SimpleNamespace(kind="library", image=self._image_at(image), module=None)
+        self._handle(library, result)
+        if self.loads_eagerly:
+            self._module_of(library)
+
+    @api("PP")
+    def cuLibraryGetModule(self, result, library):
+        store(result, "P", self._module_of(self._get(library, "library")).handle)
 
     @api("PPP")
     def cuLibraryGetKernel(self, result, library, name):
@@ -504,7 +526,10 @@ class FakeGpu:
             parameters = ctypes.string_at(read(extra, "PP")[1], 8 * count)
         else:
             parameters = b"".join(ctypes.string_at(address, 8) for address in read(arguments, f"{count}P"))
-        if dimensions[6] > function.settings[8]:
+        allows_oversize = 3 in (function.settings.get(17), *attributes.get(18, ()))
+        # Attributes 25 and 40 stand for ones of a future driver.
+        allows_oversize |= bool(function.settings.get(25) and 40 in attributes)
+        if dimensions[6] > function.settings[8] and not allows_oversize:
             raise Status(INVALID_VALUE)
 
         def run():

@@ -14,6 +14,7 @@ from hypothesis import strategies as some
 from msgspec.structs import replace
 
 from kernelcup.cuda.record import reachable_memory as reach
+from kernelcup.cuda.record.callbacks import NativeCaller
 from kernelcup.cuda.record.cubins import Cubin
 from kernelcup.cuda.record.ordering import LEGACY, Ordering, Stream
 from kernelcup.cuda.tape import (
@@ -42,7 +43,7 @@ from kernelcup.protocol.replays import Reading
 from support import write
 
 BASE = 1 << 46
-KERNEL = Kernel(0, "blend", (1, 1, 1, 32, 1, 1, 0), bytes(16), (0, -1, 0), {4: [2, 1, 1]})
+KERNEL = Kernel(0, "blend", (1, 1, 1, 32, 1, 1, 0), bytes(16), {8: 0, 9: -1}, {4: [2, 1, 1]})
 TAPE = Tape(
     steps=[
         Step(Upload(Rows(BASE, 4), b"1234"), []),
@@ -161,7 +162,7 @@ def test_a_cubin_names_its_kernels_and_the_variables_that_the_host_may_set():
     extern "C" __global__ void add(float* x) { x[0] = table[*pointer] + start; printf("%d", count); }"""
     write("a.cu", f"#include <cstdio>\n{source}")
     subprocess.run(["nvcc", "-cubin", "-arch=sm_90", "a.cu"], check=True)
-    cubin = Cubin(Path("a.cubin").read_bytes(), is_own=True)
+    cubin = Cubin(Path("a.cubin").read_bytes(), NativeCaller(b""))
     assert cubin.has_kernel(b"add") and not cubin.has_kernel(b"ad")
     assert sorted(cubin.variables) == [b"count", b"start", b"table"]
 
@@ -197,10 +198,10 @@ def test_after_one_wrong_replay_no_replay_counts():
     assert case.samples_us == (500.0,) * 10
 
 
-def test_a_time_far_under_the_speed_of_light_is_a_violation_unless_the_timer_is_that_coarse():
+def test_a_time_far_under_the_speed_of_light_is_a_violation():
     with pytest.raises(Rejection, match="card needs 2 µs"):
         sampled([1.5] * 10, Card(floor_us=20.0))
-    assert sampled([1.5] * 10, Card(floor_us=20.0, tick_us=1.024)).time_us == 2.0
+    assert sampled([2.5] * 10, Card(floor_us=20.0)).time_us == 2.5
 
 
 def test_a_reading_loses_its_enclosure_and_cannot_be_far_below_the_hosts():

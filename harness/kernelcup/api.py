@@ -1,15 +1,17 @@
 """Judging from Python. The command line is a user of this too."""
 
+import atexit
 import contextlib
+import functools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -25,7 +27,7 @@ from kernelcup.model.submission import Reference, Submission
 from kernelcup.model.task import Task
 from kernelcup.protocol.jobs import Progress
 from kernelcup.results.compare import Comparison, compare_runs
-from kernelcup.results.database import files_of
+from kernelcup.results.database import private_files
 from kernelcup.results.soundness import Soundness
 from kernelcup.results.store import DEFAULT_PATH, Store
 from kernelcup.runner import judging
@@ -39,7 +41,18 @@ from kernelcup.sweep.requests import TaskChooser, request_with_reference, unread
 if TYPE_CHECKING:
     from kernelcup.sweep.remote import ServerPool
 
-__all__ = ["Cause", "Comparison", "InputError", "Judge", "Mode", "Options", "Run", "UnsavedRun", "Verdict"]
+__all__ = [
+    "Cause",
+    "Comparison",
+    "InputError",
+    "Judge",
+    "Mode",
+    "Options",
+    "Run",
+    "UnsavedRun",
+    "Verdict",
+    "check",
+]
 
 Result = TypeVar("Result")
 TaskName = str | Path | Task
@@ -272,7 +285,7 @@ class Judge:
         with (own := self._own).lock:
             if device not in own.queues:
                 stores = [self._store_path, os.environ.get("KERNELCUP_STORE"), DEFAULT_PATH]
-                secret_files = [file for store in stores if store for file in files_of(Path(store))]
+                secret_files = [file for store in stores if store for file in private_files(Path(store))]
                 own.queues[device] = DeviceQueue(device, secret_files + self._private, devices_in_all)
             return own.queues[device]
 
@@ -326,6 +339,39 @@ def _reference(source: object, settings: str, task: TaskName | None) -> Referenc
     return Reference(source, settings)
 
 
+def check(
+    mine: Callable[..., Any],
+    reference: Callable[..., Any],
+    inputs: Callable[..., Any],
+    options: Options = DEFAULTS,
+    *,
+    cases: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    backward: bool | Sequence[str] = False,
+    in_place: bool | Sequence[str] = False,
+    contiguous_only: bool = False,
+    skip: Sequence[str] = (),
+    device: str = "auto",
+) -> Run:
+    """Checks a function or a module against its reference on every case, and times both.
+
+    `inputs` takes a case's keys and returns the arguments. `cases` is a dict of lists, for every combination,
+    or a list of dicts. `backward` and `in_place` may name some inputs, and `skip` takes "ragged", "huge" and
+    "probes". The judge stays warm until the program ends.
+    """
+    from kernelcup.formats.functions.callables import task_and_entry
+
+    settings = {"backward": backward, "in_place": in_place, "contiguous_only": contiguous_only, "skip": skip}
+    task, entry = task_and_entry(mine, reference, inputs, {} if cases is None else cases, **settings)
+    unranked = replace(options, mode=Mode.BENCHMARK) if options.mode is Mode.LEADERBOARD else options
+    return _warm_judge(device).run(entry, unranked, task=task)
+
+
+@functools.cache
+def _warm_judge(device: str) -> Judge:
+    atexit.register((judge := Judge(device=device)).close)
+    return judge
+
+
 def _saved(store: Store | None, run: Run) -> Run:
     try:
         if store:
@@ -338,7 +384,9 @@ def _saved(store: Store | None, run: Run) -> Run:
 def _minding_imports(comparison: Comparison) -> Comparison:
     """Two entries that import the same code from outside are "the same" whatever has happened to that."""
     old, new = comparison.old, comparison.new
-    if not (outside := outside_imports(old.entry) | outside_imports(new.entry)):
+    if not (
+        outside := outside_imports(old.entry) | outside_imports(new.entry, loaded=old.imported + new.imported)
+    ):
         return comparison
     note = (
         f"An entry {describe_outside(outside)}. Both ran with its present state, so a change to it does not "

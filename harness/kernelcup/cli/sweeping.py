@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,19 @@ import msgspec
 
 from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import make_options
+from kernelcup.cli.arguments import existing_store, make_options, requires_sandbox
+from kernelcup.cli.boards import scoreboard_of, warn_if_overtaken
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, writing
 from kernelcup.formats.catalog import find_task
 from kernelcup.formats.submissions import STANDARD_INPUT, Source, read_sources
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run
+from kernelcup.model.submission import now
 from kernelcup.model.task import Task
 from kernelcup.report.boards import show_boards
 from kernelcup.report.sweeps import show_counts, summary_of
 from kernelcup.report.terminal import progress_bar
-from kernelcup.results.ranking import boards_in
+from kernelcup.results.rejudging import share_judgement
 from kernelcup.results.store import Store
 from kernelcup.sweep.summary import SweepCounts
 
@@ -43,6 +46,7 @@ again = click.option("--again", is_flag=True, help="Judge even what the store al
 @flags.scheduler
 @again
 @flags.judging
+@flags.weak_sandbox
 @flags.store
 @flags.json
 def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ...], **given: Any) -> None:
@@ -65,6 +69,7 @@ def sweep(task: str | None, collections: tuple[Path, ...], paths: tuple[Path, ..
 @flags.scheduler
 @again
 @flags.judging
+@flags.weak_sandbox
 @flags.store
 @flags.json
 def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, **given: Any) -> None:
@@ -72,12 +77,14 @@ def rejudge(task: str | None, collections: tuple[Path, ...], store_path: Path, *
     if task is None:
         raise click.UsageError("Give a task with --task.")
     problem = find_task(task, collections)
-    with Store(store_path) as store:
+    with existing_store(store_path) as store:
         if not (standing := store.to_rejudge(problem.name)):
             raise InputError(f"{store_path} has no entries for {problem.name}.")
         stored = (store.load(run.id) for run in standing)
         submissions = (run.as_submission() for run in stored if run.entry.files)
-        _sweep(problem, collections, submissions, len(standing), store_path=store_path, **given)
+        share = partial(share_judgement, store, began=now())
+        _sweep(problem, collections, submissions, len(standing), store_path=store_path, on_run=share, **given)
+        warn_if_overtaken(store)
 
 
 def _sweep(
@@ -88,13 +95,17 @@ def _sweep(
     *,
     scheduler: str | None,
     again: bool,
+    require_sandbox: bool,
+    allow_weak_sandbox: bool,
     device: str,
     store_path: Path,
     json_path: Path | None,
     author_from_folder: bool = False,
+    on_run: Callable[[Run], None] = lambda run: None,
     **given: Any,
 ) -> None:
-    output, options = Output(json_path), make_options(**given)
+    is_confined = require_sandbox or requires_sandbox(scheduler, allow_weak_sandbox)
+    output, options = Output(json_path), make_options(require_sandbox=is_confined, **given)
     counts, started = SweepCounts(collections), time.monotonic()
     with (
         _json_stream(json_path, counts) as emit,
@@ -106,6 +117,7 @@ def _sweep(
         )
         with contextlib.closing(runs):
             for run in runs:
+                on_run(run)
                 counts.add(run)
                 emit(run)
                 show(f"{run.name}: {run.verdict}", counts.entries, total)
@@ -115,7 +127,8 @@ def _sweep(
     if len(counts.tasks) == 1:
         ((name, counted),) = counts.tasks.items()
         with Store(store_path) as store:
-            if boards := [board for board in boards_in(store, name) if board.task_version == counted.version]:
+            boards = scoreboard_of(store, name).results().boards
+            if boards := [board for board in boards if board.task_version == counted.version]:
                 output.terminal.line()
                 show_boards(output.terminal, boards, TOP_ROWS)
 

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,16 +15,31 @@ from kernelcup.formats.imports import OutsideImports, describe_outside, outside_
 from kernelcup.formats.text import INPUTS, valid_unicode
 from kernelcup.gate.changes import Change, changes_between, entries_of, strays, task_folders
 from kernelcup.gate.checks import Check, Gatekeeper
+from kernelcup.gate.coverage import uncovered_kernels
 from kernelcup.gate.library import PROJECT_FILE, Library, declared_in
-from kernelcup.gate.snapshots import ROOTS, TASKS, Repository, Snapshots, escaping_links, read_or_explain
+from kernelcup.gate.snapshots import (
+    ROOTS,
+    TASKS,
+    Commit,
+    Repository,
+    Snapshots,
+    escaping_links,
+    read_or_explain,
+)
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
+from kernelcup.model.run import Run
 from kernelcup.model.task import Task
 
 
 def review(
-    repository: Repository, base: str, gatekeeper: Gatekeeper, collections: Sequence[Path]
+    repository: Repository,
+    base: str,
+    gatekeeper: Gatekeeper,
+    collections: Sequence[Path],
+    every_entry: bool = False,
 ) -> Iterator[Check]:
+    """With `every_entry`, those that did not change are judged too."""
     tip, fork = repository.base_and_fork(base)
     with tempfile.TemporaryDirectory(prefix="kernelcup-") as name:
         folder = Path(name).resolve()
@@ -37,25 +53,51 @@ def review(
         yield from _remove_escaping_links(snapshots)
         # Only a library needs all of its files, and its links may lead anywhere among them.
         if any(map(declared_in, snapshots)):
-            trees = snapshots._replace(
-                fork=repository.copy_commit(fork, folder / "whole-fork"),
-                change=repository.copy_working_tree(folder / "whole-change"),
+            whole_fork = repository.copy_commit(fork, folder / "whole-fork")
+            trees = Snapshots(
+                whole_fork if tip == fork else repository.copy_commit(tip, folder / "whole-base"),
+                whole_fork,
+                repository.copy_working_tree(folder / "whole-change"),
             )
         searched = _in_order_of_trust(inner, snapshots.base)
         edited = [path for path in repository.changed_since(fork) if path.suffix not in PROSE_SUFFIXES]
         library = Library(snapshots, trees)
-        for check in _Review(repository.root, edited, snapshots, library, gatekeeper, searched).checks():
+        runs = []
+        for check in _Review(
+            repository.root, edited, snapshots, library, gatekeeper, searched, every_entry
+        ).checks():
+            runs += [check.run] if check.run else []
             yield _presentable(check, snapshots)
+        if library.tasks or library.own_tasks:
+            within = (path.relative_to(repository.root) for path in edited)
+            for check in uncovered_kernels(
+                trees, [path for path in within if path.parts[0] not in ROOTS], runs
+            ):
+                yield _presentable(check, snapshots)
         # What was read in a copy is an input of the gate where it lies in the repository.
         for path in [path.relative_to(folder) for path in INPUTS.paths if path.is_relative_to(folder)]:
             INPUTS.add(repository.root.joinpath(*path.parts[1:]))
 
 
 def exit_code(checks: Sequence[Check], allow_unverified: bool) -> int:
-    statuses = {check.status for check in checks}
-    if "failed" in statuses:
+    if any(check.status == "failed" for check in checks):
         return 1
-    return 3 if "unverified" in statuses and not allow_unverified else 0
+    return 3 if any(check.is_in_the_way(allow_unverified) for check in checks) else 0
+
+
+def record_of(check: Check, commit: Commit, earlier: Sequence[Check]) -> Run | None:
+    """Gives the check's run as `gate --all` saves it, under a name that follows it from commit to commit."""
+    if check.run is None:
+        return None
+    # One function may be declared against one reference several times, with other cases.
+    namesakes = sum(other.path == check.path and other.run is not None for other in earlier)
+    return replace(
+        check.run,
+        name=(check.run.name if check.run.entry.module else check.path)
+        + f" ({namesakes + 1})" * (namesakes > 0),
+        commit=commit.name,
+        metadata={"committed": commit.date, "subject": commit.subject},
+    )
 
 
 def _within(collection: Path, repository: Repository) -> Path | None:
@@ -99,6 +141,7 @@ class _Review:
     library: Library
     gatekeeper: Gatekeeper
     collections: list[Path]
+    every_entry: bool
 
     def checks(self) -> Iterator[Check]:
         _, fork, change = self.snapshots
@@ -108,6 +151,8 @@ class _Review:
             yield Check(PROJECT_FILE, "failed", "unreadable", fault)
         for name in sorted(task_folders(change, *ROOTS) | task_folders(fork, *ROOTS) | self.library.tasks):
             yield from self._task(name)
+        for key in self.library.own_tasks:
+            yield from self._own_task(key)
 
     def _task(self, name: str) -> Iterator[Check]:
         path = f"{TASKS}/{name}"
@@ -121,15 +166,31 @@ class _Review:
         elif proposed is None and fork is not None:
             yield Check(path, "deleted", "deleted")
 
-        def is_touched(entry: Entry) -> bool:
-            return changed is not None or self._imports_edited_code(entry)
-
+        is_touched = partial(self._is_touched, changed)
         before, after = entries_of(self.snapshots.fork, name), entries_of(self.snapshots.change, name)
         for change in [*changes_between(before, after, is_touched), *self.library.changes(name, is_touched)]:
-            check = self._entry(change, name, judging, changed)
-            if check.status == "passed" and (imports := self._outside_imports(change.old, change.new)):
-                check = _not_vouched_for(check, imports)
-            yield check
+            yield self._minding_imports(change, self._entry(change, name, judging, changed))
+
+    def _own_task(self, key: str) -> Iterator[Check]:
+        base, fork, proposed = self.library.revisions_of_task(key)
+        judging = base if isinstance(base, Task) else None
+        changed = proposed if isinstance(proposed, Task) and _demands(proposed) != _demands(fork) else None
+        is_broken = isinstance(proposed, str) and proposed != fork
+        for change in self.library.changes(key, lambda entry: is_broken or self._is_touched(changed, entry)):
+            if change.new is not None and (is_broken or not (judging or changed)):
+                fault = proposed if isinstance(proposed, str) else str(base)
+                yield Check(change.path, "failed", "its reference or inputs cannot be read", fault)
+            else:
+                yield self._minding_imports(change, self._entry(change, key, judging, changed))
+
+    def _is_touched(self, changed_task: Task | None, entry: Entry) -> bool:
+        return self.every_entry or changed_task is not None or self._imports_edited_code(entry)
+
+    def _minding_imports(self, change: Change, check: Check) -> Check:
+        if check.status != "passed" or check.run is None:
+            return check
+        outside = self._outside_imports(change.old, change.new, loaded=check.run.imported)
+        return _not_vouched_for(check, outside) if outside else check
 
     def _entry(self, change: Change, name: str, judging: Task | None, changed: Task | None) -> Check:
         if judging:
@@ -141,11 +202,15 @@ class _Review:
             return Check(change.path, "deleted", "deleted")
         return Check(change.path, "failed", f"there is no task '{name}' to judge it")
 
-    def _outside_imports(self, *revisions: Entry | str | None) -> OutsideImports:
+    def _outside_imports(self, *revisions: Entry | str | None, loaded: Sequence[str] = ()) -> OutsideImports:
         # `pip install .` leaves a copy of the working tree among the installed packages.
         checkouts = [self.root, self.root / "src"]
         entries = (entry for entry in revisions if isinstance(entry, Entry))
-        return {name: place for entry in entries for name, place in outside_imports(entry, checkouts).items()}
+        return {
+            name: place
+            for entry in entries
+            for name, place in outside_imports(entry, checkouts, loaded).items()
+        }
 
     def _imports_edited_code(self, entry: Entry) -> bool:
         """What it imports may import more in turn, so every edit counts but those to tasks and entries."""
@@ -164,7 +229,7 @@ def _not_vouched_for(check: Check, outside: OutsideImports) -> Check:
         "Declare the library's function in pyproject.toml, under [[tool.kernelcup.entries]]."
     )
     summary = f"accepted, but it imports {', '.join(outside)} from outside itself"
-    return Check(check.path, "unverified", summary, details, check.run)
+    return Check(check.path, "unverified", summary, details, check.run, gap="not_timed")
 
 
 def _task_in(snapshot: Path, name: str) -> Task | str | None:
