@@ -4,6 +4,7 @@ python benchmarks/public_routes.py [RUNS]
 
 A new record is stored before every burst, so none finds its answer ready. The contest is over, which opens
 the runs too, and each caller asks for another. The exit code is 1 if an answer took over 300 ms.
+The last column is the server's processor time for one burst, which other work on the machine hardly moves.
 """
 
 import asyncio
@@ -56,7 +57,7 @@ async def get(port: int, path: str) -> tuple[float, bytes]:
     return 1000 * (time.monotonic() - started), body
 
 
-async def measure(port: int, store: Store, real: Run, opened: list[Run]) -> float:
+async def measure(server: psutil.Process, port: int, store: Store, real: Run, opened: list[Run]) -> float:
     cursors = [""]
     while len(cursors) <= CALLERS and (
         more := json.loads((await get(port, f"/api/boards?all=1&after={cursors[-1]}"))[1])["next"]
@@ -70,10 +71,10 @@ async def measure(port: int, store: Store, real: Run, opened: list[Run]) -> floa
         "/api/runs/ID": [f"/api/runs/{run.id}" for run in opened],
         "/runs/ID": [f"/runs/{run.id}" for run in opened],
     }
-    print(f"{'':28}{'median':>10}{'slowest':>10}{'size':>10}")
+    print(f"{'':28}{'median':>10}{'slowest':>10}{'size':>10}{'CPU/burst':>11}")
     slowest_ms, factors = 0.0, (0.99**step for step in itertools.count())
     for name, paths in routes.items():
-        answers = []
+        answers, began_s = [], sum(server.cpu_times()[:2])
         for _ in range(BURSTS):
             record_us = real.score_us * next(factors)
             store.save(replace(variation(real, 999_999), score_us=record_us, created=now()))
@@ -81,7 +82,9 @@ async def measure(port: int, store: Store, real: Run, opened: list[Run]) -> floa
         times_ms = [time_ms for time_ms, _ in answers]
         slowest_ms = max(slowest_ms, *times_ms)
         size_kb = max(len(body) for _, body in answers) / 1000
-        print(f"{name:28}{statistics.median(times_ms):7.0f} ms{max(times_ms):7.0f} ms{size_kb:7.0f} kB")
+        cpu_ms = 1000 * (sum(server.cpu_times()[:2]) - began_s) / BURSTS
+        median_ms = statistics.median(times_ms)
+        print(f"{name:28}{median_ms:7.0f} ms{max(times_ms):7.0f} ms{size_kb:7.0f} kB{cpu_ms:8.0f} ms")
     return slowest_ms
 
 
@@ -100,20 +103,9 @@ def main(folder: Path, count: int) -> int:
         started = time.monotonic()
         subprocess.run([*RUNNER, *words, "--store", path], check=True, capture_output=True)
         print(f"{words[0]}: {time.monotonic() - started:.2f} s")
-    command = [
-        *RUNNER,
-        "serve",
-        contest,
-        "--port",
-        "0",
-        "--device",
-        "cpu",
-        "--allow-weak-sandbox",
-        "--store",
-        path,
-    ]
+    command = [*RUNNER, "serve", contest, "--store", path, "--port=0", "--device=cpu", "--allow-weak-sandbox"]
     started = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             port = int(re.search(r":(\d+)$", server.stdout.readline())[1])
             asyncio.run(get(port, "/"))
@@ -121,8 +113,8 @@ def main(folder: Path, count: int) -> int:
             # The server warms a judge as it starts, which would take a core from the first bursts.
             time.sleep(10)
             with Store(path, writing=True) as store:
-                slowest_ms = asyncio.run(measure(port, store, real, opened))
-            print(f"The server holds {psutil.Process(server.pid).memory_info().rss / 1e6:.0f} MB.")
+                slowest_ms = asyncio.run(measure(server, port, store, real, opened))
+            print(f"The server holds {server.memory_info().rss / 1e6:.0f} MB.")
         finally:
             server.terminate()
     return int(slowest_ms > TARGET_MS)

@@ -1,5 +1,6 @@
 """The boards and standings of a store, for the terminal, the report and the server alike."""
 
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -141,8 +142,10 @@ class Scoreboard:
         return (own[0].author if own else author).strip()
 
     def under_team_names(self, runs: Iterable[Summary]) -> list[Summary]:
-        names = ((run, self.team_name(run.author)) for run in runs)
-        return [run if run.author == name else run._replace(author=name) for run, name in names]
+        team = functools.cache(self.team_name)
+        return [
+            run if (name := team(run.author)) == run.author else run._replace(author=name) for run in runs
+        ]
 
     def _shows(self, task: str) -> bool:
         return self.task is None or task.casefold() == self.task.casefold()
