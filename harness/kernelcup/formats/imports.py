@@ -1,12 +1,14 @@
 """What Python sources import, as far as reading them tells. Nothing here runs them."""
 
 import ast
+import functools
 import importlib.util
 import site
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from kernelcup.formats.task_versions import parse_python
 from kernelcup.model.entry import Entry
@@ -18,12 +20,25 @@ OutsideImports = dict[str, Path | None]
 """Maps a top-level module to where it lies, or to None where only running the entry would tell."""
 
 
+class Mentions(NamedTuple):
+    imports: frozenset[str]
+    """Dotted names, with leading dots if relative. The last part may be an attribute, or `*`."""
+    strings: frozenset[str]
+
+
+# The gate reads a library for each of its functions in each revision, and nearly every file is the same.
+@functools.lru_cache(maxsize=4096)
+def mentions_in(source: str) -> Mentions:
+    nodes = syntax_nodes(source)
+    strings = (n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str))
+    return Mentions(frozenset(_imported_names(nodes)), frozenset(strings))
+
+
 def syntax_nodes(source: str) -> list[ast.AST]:
     return list(ast.walk(tree)) if (tree := parse_python(source)) else []
 
 
-def imported_names(nodes: Sequence[ast.AST]) -> Iterator[str]:
-    """Yields dotted names, with leading dots if relative. The last part may be an attribute, or `*`."""
+def _imported_names(nodes: Sequence[ast.AST]) -> Iterator[str]:
     for node in nodes:
         match node:
             case ast.Import(names):
@@ -46,9 +61,7 @@ def outside_imports(
     paths that a run of the entry was seen to import, which shows the names that it computes too.
     """
     scripts = {PurePosixPath(name): text for name, text in entry.files.items() if name.endswith(".py")}
-    names = {
-        name.partition(".")[0] for text in scripts.values() for name in imported_names(syntax_nodes(text))
-    }
+    names = {name.partition(".")[0] for text in scripts.values() for name in mentions_in(text).imports}
     # A lone file is not on the path, so its own name means some other module.
     roots = (
         [entry.import_root, *map(PurePosixPath, [*entry.further_roots, ""])]

@@ -4,7 +4,6 @@ The entry holds what the function is built from, and its worker sees no more of 
 a file that is missed here fails the run, and cannot change a result unseen.
 """
 
-import ast
 import importlib.util
 import os
 import re
@@ -13,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kernelcup.formats.imports import SUPPLIED, imported_names, syntax_nodes
+from kernelcup.formats.imports import SUPPLIED, mentions_in
 from kernelcup.formats.text import INPUTS, read_text, valid_unicode
 from kernelcup.model.entry import COMPILED_SUFFIXES, HEADER_SUFFIXES, Entry, Files, stays_inside
 from kernelcup.model.errors import InputError
@@ -85,6 +84,8 @@ class _Library:
         self._tree, self._root = tree, root
         self._roots: dict[str, Path] = {}
         """For each package that lies outside the root, the folder that holds it."""
+        self._module_files: dict[object, Path | None] = {}
+        self._seen: set[Path] = set()
         self._unread: list[Path] = []
         self._packages: set[Path] = set()
         self._whole_packages: set[Path] = set()
@@ -98,17 +99,17 @@ class _Library:
         return valid_unicode(path.relative_to(self._tree).as_posix())
 
     def file_of(self, parts: list[str]) -> Path | None:
-        *folders, last = parts
-        paths = (
-            self._root_of(parts).joinpath(*folders, name) for name in (f"{last}/__init__.py", f"{last}.py")
-        )
-        return next((path for path in paths if self._is_inside(path) and path.is_file()), None)
+        if (key := (root := self._root_of(parts), *parts)) not in self._module_files:
+            *folders, last = parts
+            paths = (root.joinpath(*folders, name) for name in (f"{last}/__init__.py", f"{last}.py"))
+            self._module_files[key] = next((p for p in paths if p.is_file() and self._is_inside(p)), None)
+        return self._module_files[key]
 
     def add_module(self, parts: list[str]) -> None:
         """Also adds the packages above it, and their files that are not Python, such as kernels."""
         found = [path for end in range(len(parts)) if (path := self.file_of(parts[: end + 1]))]
         self.add(found)
-        if found and (package := self._root_of(parts) / parts[0]).is_dir() and package not in self._packages:
+        if found and (package := self._root_of(parts) / parts[0]) not in self._packages and package.is_dir():
             self._packages.add(package)
             self.add(
                 path for path in self.files_under(package) if path.suffix not in (".py", *PROSE_SUFFIXES)
@@ -116,10 +117,12 @@ class _Library:
 
     def add(self, paths: Iterable[Path]) -> None:
         for path in paths:
-            if (name := self.name_of(path)) in self.files or name in self.assets:
+            if path in self._seen:
                 continue
+            self._seen.add(path)
+            name = self.name_of(path)
             self._room_bytes -= path.stat().st_size
-            if self._room_bytes < 0 or len(self.files) + len(self.assets) == MAX_LIBRARY_FILES:
+            if self._room_bytes < 0 or len(self._seen) > MAX_LIBRARY_FILES:
                 limits = f"{MAX_LIBRARY_FILES:,} files or {MAX_LIBRARY_BYTES >> 20} MiB"
                 raise InputError(f"With {name}, the library is over the limit of {limits}.")
             if path.suffix in CODE_SUFFIXES:
@@ -146,13 +149,12 @@ class _Library:
         while self._unread:
             path = self._unread.pop()
             source = self.files[self.name_of(path)]
-            nodes = syntax_nodes(source)
-            strings = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+            imports, strings = mentions_in(source)
             # A registry names modules in strings.
             dotted = {match[1] for match in map(_DOTTED_NAME.fullmatch, strings) if match}
-            for name in imported_names(nodes):
-                self._find_package(name.partition(".")[0])
-            for name in sorted({*imported_names(nodes), *dotted}):
+            for package_name in sorted({name.partition(".")[0] for name in imports}):
+                self._find_package(package_name)
+            for name in sorted(imports | dotted):
                 self._follow(name, path)
             if _COMPUTES_IMPORTS.search(source):
                 for package in self._packages - self._whole_packages:
@@ -199,7 +201,7 @@ class _Library:
             for child in self._root_of(parts).joinpath(*parts[:-1]).glob("*"):
                 self.add_module([*parts[:-1], child.stem])
 
-    def _add_named_paths(self, strings: set[str], module: Path) -> None:
+    def _add_named_paths(self, strings: frozenset[str], module: Path) -> None:
         """Adds the paths that a module names beside or above itself, such as a folder of CUDA sources."""
         names = {match[1] for match in map(_RELATIVE_PATH.fullmatch, strings) if match}
         folders = [folder for folder in module.parents if folder.is_relative_to(self._tree)]

@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 
 from kernelcup.formats.functions.libraries import project_around, read_library
-from kernelcup.formats.imports import holds_installed_packages, imported_names, syntax_nodes
+from kernelcup.formats.imports import holds_installed_packages, mentions_in
 from kernelcup.model.entry import Entry
 
 # The judge runs on these itself, even where they are a checkout.
@@ -73,7 +73,7 @@ class Modules:
     def _add_sources(self, name: str, root: Path) -> None:
         tree = project_around(root)
         self.libraries.append(library := read_library(tree, str(root.relative_to(tree)), name, "function"))
-        imported = {name for text in library.files.values() for name in imported_names(syntax_nodes(text))}
+        imported = {name for text in library.files.values() for name in mentions_in(text).imports}
         # It has brought what it imports from its own folder, and may import from another of the user's.
         for other in sorted(name for name in imported if not name.startswith(".")):
             for module in (other, other.rpartition(".")[0]):
