@@ -143,7 +143,9 @@ class JobRun:
             candidate.take_turn()
             candidate.worker.start_deadlines()
             candidate.worker.say(calls.Load(entry, self._problem.task.files, weights_seed))
-            self._problem.begin_run(weights_seed)
+        self._problem.begin_run(weights_seed)
+        for candidate in self._candidates:
+            candidate.take_turn()
             candidate.weight_sums = candidate.worker.expect(calls.Loaded).weight_sums
         for case in self._job.cases:
             self._stage, self._case = "testing" if case.kind == "test" else "timing", case
