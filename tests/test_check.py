@@ -143,7 +143,7 @@ def test_a_right_triton_kernel_passes_every_trial(device):
 
 def test_ignored_strides_are_found_unless_declared():
     flat = functools.partial(fused, follows_strides=False)
-    run = tested(flat, skip=["ragged", "probes"])
+    run = tested(flat, cases=ONE | {"rows": [1, 4]}, skip=["ragged", "probes"])
     assert failed_trials(run) == ["rows apart", "transposed"] and "contiguous_only" in run.message
     assert tested(flat, contiguous_only=True, skip=["ragged", "probes"]).verdict == "accepted"
 
@@ -219,6 +219,15 @@ def test_a_sum_that_is_accumulated_in_bf16_is_found():
 def test_a_probe_finds_another_function():
     run = tested(lambda gate, up: swiglu(gate.clamp(max=10), up))
     assert run.cause == "different_function" and run.probes["large"] == "failed"
+    assert 'skip=["probes"]' in run.message
+
+
+def test_a_rotary_kernel_may_read_half_of_its_table():
+    def inputs():
+        return torch.randn(8, 64), torch.rand(8, 32).repeat(1, 2).cos()
+
+    run = tested(lambda x, cos: x * cos[:, :32].repeat(1, 2), torch.mul, inputs, None, skip=["ragged"])
+    assert run.verdict == "accepted" and run.probes["uneven"] == "passed"
 
 
 def test_the_cases_after_a_crash_or_an_error_are_still_judged():

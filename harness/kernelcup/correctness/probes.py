@@ -1,6 +1,7 @@
 """Probes: a task's own inputs, transformed so that a kernel which computes another function shows it.
 
-Each keeps zeros and symmetry, so a triangular matrix stays triangular and a symmetric one symmetric.
+Each keeps zeros and symmetry, so a triangular matrix stays triangular and a symmetric one symmetric. An
+axis whose halves are equal keeps them so.
 """
 
 from collections.abc import Callable
@@ -34,11 +35,20 @@ def _signed(tensor: torch.Tensor, seed: int) -> torch.Tensor:
 
 def _uneven(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     for axis, length in enumerate(tensor.shape):
+        if _repeats_itself(tensor, axis):
+            continue
         # Axes of one length get the same steps, for the sake of symmetry. They rise, so no half is typical.
         steps = 0.25 + 1.5 * torch.rand(STEPS, generator=torch.Generator().manual_seed(seed + length))
         factors = steps.sort().values.to(tensor)[torch.arange(length, device=tensor.device) * STEPS // length]
         tensor.movedim(axis, -1).mul_(factors)
     return tensor
+
+
+def _repeats_itself(tensor: torch.Tensor, axis: int) -> bool:
+    """A table of rotary angles holds the same half twice, and kernels rightly read only the first."""
+    last_row = tensor.movedim(axis, -1)[(-1,) * (tensor.dim() - 1)]
+    first, second = last_row.tensor_split(2)
+    return torch.equal(first, second) and bool(first.min() < first.max())
 
 
 PROBES = {

@@ -18,6 +18,7 @@ UTILS_SHIM = "from kernelcup.formats.gpumode.utils import *\n"
 # A task whose entries are no plain functions has a module of this name, which the worker loads them with.
 ADAPTER_MODULE = "entry_adapter"
 # Keys that the check of a function adds to its cases. As Python's keywords, they name no parameter.
+# A trial is a test that nobody asked for, and that may be declined.
 PASS, TRIAL = "pass", "try"
 
 
@@ -43,8 +44,8 @@ class Task(Struct, frozen=True, kw_only=True):
     """Further files, which only the judge gets."""
     tests: list[Params]
     benchmarks: list[Params]
-    trial_hints: dict[str, str] = {}
-    """For each kind of trial, what to tell an entry that fails it. A trial is a test that may be declined."""
+    hints: dict[str, str] = {}
+    """What to tell an entry that has failed, by the kind of trial or else by the cause."""
     judges_every_case: bool = False
     """A run goes on after a case has failed."""
     times_loops: bool = False

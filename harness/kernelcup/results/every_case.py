@@ -26,13 +26,13 @@ def every_case(task: Task, cases: list[Case], result: EntryResult, last: Failure
     declined: dict[tuple[str, str], str] = {}
     for failure in filter(None, [*result.failures, last]):
         params = failure.case.params if failure.case else {}
-        if TRIAL not in params:
-            failures.append(failure)
-        elif failure.verdict is Verdict.UNSUPPORTED:
+        if TRIAL in params and failure.verdict is Verdict.UNSUPPORTED:
             note = f"A trial was left out ({describe_params(params)}): {failure.message}"
             declined.setdefault((params[TRIAL], failure.message), note)
+        elif hint := task.hints.get(params.get(TRIAL, failure.cause.value)):
+            failures.append(replace(failure, message=f"{failure.message}\n{hint}"))
         else:
-            failures.append(replace(failure, message=f"{failure.message}\n{task.trial_hints[params[TRIAL]]}"))
+            failures.append(failure)
     # A benchmark whose test has failed is not run, and shares that failure.
     failed = {
         repr(failure.case.params): _failed(failure, failure.case) for failure in failures if failure.case

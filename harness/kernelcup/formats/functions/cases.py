@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from kernelcup.model.errors import InputError
+from kernelcup.model.failure import Cause
 from kernelcup.model.task import PASS, TRIAL, Params
 
 # The user's files lie apart from the task's, since one of them may well be called reference.py.
@@ -26,7 +27,8 @@ _STRIDES = (
     "Follow the strides, or call `.contiguous()`. If it takes only contiguous inputs, set `contiguous_only`."
 )
 _TILES = 'Mask the last tile, or raise an error for such a size. `skip=["ragged"]` leaves this trial out.'
-TRIAL_HINTS = {
+HINTS = {
+    Cause.DIFFERENT_FUNCTION.value: 'If it is not meant for such values, set `skip=["probes"]`.',
     ROWS_APART: f"In this trial the inputs have gaps between their rows. {_STRIDES}",
     TRANSPOSED: f"In this trial the inputs' last axis is not contiguous. {_STRIDES}",
     RAGGED: f"In this trial a size is odd, and so no multiple of any tile. {_TILES}",
@@ -79,8 +81,7 @@ def tests_and_benchmarks(operator: Operator) -> tuple[list[Params], list[Params]
 
 
 def _trials(group: list[Params], operator: Operator) -> Iterator[Params]:
-    # With a single row, strides and tails would go unnoticed. Otherwise the smallest case is the quickest.
-    case = min(group, key=lambda case: (sum(n < LEAST_SIZE for n in _sizes(case)), math.prod(_sizes(case))))
+    case = min(group, key=_unfitness)
     if not operator.contiguous_only:
         yield from (case | {TRIAL: layout} for layout in (ROWS_APART, TRANSPOSED))
     if "ragged" in operator.skip:
@@ -89,6 +90,12 @@ def _trials(group: list[Params], operator: Operator) -> Iterator[Params]:
         yield case | {TRIAL: TRIMMED}
     for key, value in case.items():
         yield from (case | {key: odd, TRIAL: RAGGED} for odd in _one_short(value))
+
+
+def _unfitness(case: Params) -> tuple[int, int, int]:
+    """A single row hides strides, and a few hide tails. Otherwise the smallest case is the quickest."""
+    sizes = _sizes(case)
+    return sum(size < 2 for size in sizes), sum(size < LEAST_SIZE for size in sizes), math.prod(sizes)
 
 
 def _one_short(value: object) -> Iterator[object]:

@@ -9,10 +9,10 @@ import msgspec
 
 from kernelcup.formats.functions.cases import (
     CODE_FOLDER,
+    HINTS,
     INPUTS_MODULE,
     REFERENCE_MODULE,
     SETTINGS_FILE,
-    TRIAL_HINTS,
     Operator,
     tests_and_benchmarks,
 )
@@ -60,7 +60,7 @@ def function_task(name: str, reference: Entry, inputs: Entry, operator: Operator
         assets={f"{CODE_FOLDER}/{path}": content for path, content in code.items()},
         tests=tests,
         benchmarks=benchmarks,
-        trial_hints=TRIAL_HINTS,
+        hints=HINTS,
         probes="probes" not in operator.skip,
         ranking_by="geom",
         baseline=reference,
