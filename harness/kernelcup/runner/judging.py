@@ -14,7 +14,7 @@ from kernelcup.model.task import Case, Params, Task
 from kernelcup.protocol import jobs
 from kernelcup.results.scoring import JobReport, make_run, run_as_published, with_baseline
 from kernelcup.results.soundness import Soundness
-from kernelcup.runner.baselines import BaselineTimes
+from kernelcup.runner.baselines import BaselineTimes, baseline_limits
 from kernelcup.runner.dumps import Dump
 from kernelcup.runner.executor import Executor
 from kernelcup.runner.judges import Caller
@@ -124,9 +124,7 @@ def _beside_baseline(run: Run, request: Request, executor: Executor, caller: Cal
     numbered = {number: case for number, case in enumerate(run.benchmarks, 1) if case.time_us}
     unknown = [case.params for case in numbered.values() if known.get(case.params) is None]
     if missing := [case for case in cases if case.kind == "benchmark" and case.params in unknown]:
-        # What was set for the entry is not meant for the baseline, unless that is a caller's code too.
-        usual = Limits(require_sandbox=limits.require_sandbox)
-        plain = Choices(mode=choices.mode), limits if task.is_untrusted else usual
+        plain = Choices(mode=choices.mode, seed=run.seed), baseline_limits(task, limits)
         finished = executor.execute(task, [task.baseline], missing, "baseline", *plain, caller).finished
         if failure := finished.failure:
             return _noting(run, f"The baseline could not be timed ({failure.verdict}). {failure}")
