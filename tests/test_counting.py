@@ -89,8 +89,10 @@ class Model:
         return {team: round(total, 6) for team, total in points.items()}
 
     def finalists(self):
+        """Of two submissions with one score, the earlier is the better."""
         entries = {}
-        for name, sent in sorted(self.sent.items(), key=lambda item: -(self.score(item[1]) or 0)):
+        best_first = sorted(self.sent.items(), key=lambda item: (self.score(item[1]) or 0, item[1].hour))
+        for name, sent in reversed(best_first):
             if self.score(sent):
                 key = sent.task, TEAM_OF[sent.author]
                 if key not in entries or entries[key] != self.chosen.get(key):
