@@ -47,6 +47,7 @@ def address_of(listener: socket.socket) -> str:
 
 def run(service: Service, listener: socket.socket) -> None:
     app = make_app(service)
+    app.state.pages.warm_up()
     service.dispatcher.start()
     with contextlib.closing(service.dispatcher):
         run_app(app, listener)

@@ -14,6 +14,7 @@ from kernelcup.model.submission import moment
 from kernelcup.model.task import describe_params
 from kernelcup.report.html import charts, macro, templates
 from kernelcup.report.runs import case_footnotes, case_grid, profile_grid
+from kernelcup.report.sources import source_html
 from kernelcup.report.statements import SCORES, case_grids
 from kernelcup.report.terminal import STAGES
 from kernelcup.results.contests import Phase, Schedule
@@ -54,6 +55,13 @@ class Pages:
             "SHOWN_CHARACTERS": SHOWN_CHARACTERS,
         }
         self._parts: dict[tuple[Results, Hashable], Markup] = {}
+
+    def warm_up(self) -> None:
+        """Compiles the templates and the lexers, for which the first visitors would otherwise wait."""
+        for name in self.templates.list_templates(["html"]):
+            self.templates.get_template(name)
+        for name in ("entry.py", "entry.cu"):
+            source_html(name, "")
 
     def render(self, name: str, viewer: Member | None, **values: object) -> str:
         now, schedule = datetime.now(timezone.utc), self._service.contest.schedule
