@@ -22,7 +22,7 @@ import numpy
 import torch
 from triton import knobs
 
-INVALID_VALUE, INVALID_HANDLE, NOT_FOUND, NOT_READY, NOT_SUPPORTED = 1, 400, 500, 600, 801
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_HANDLE, NOT_FOUND, NOT_READY, NOT_SUPPORTED = 1, 2, 400, 500, 600, 801
 KERNEL_NODE, COPY_NODE, FILL_NODE, HOST_NODE = range(4)
 DEVICE_MEMORY, OVERLAP_ATTRIBUTE = 2, 6
 FIRST_ADDRESS = 0x3_0000_0000
@@ -122,7 +122,7 @@ class FakeGpu:
     def __init__(self):
         self.crashes, self.torch_segments, self.loads_eagerly = [], [], False
         self.function_defaults = {8: 48 << 10, 9: -1, 11: 0, 12: 0, 13: 0, 14: 0, 15: 0}
-        self.version, self.major = 13000, 9
+        self.version, self.major, self.most_reserved_bytes = 13000, 9, 1 << 47
         self._images, self._kept, self._objects = {}, [], {}
         self._numbers = itertools.count(0x1000, 0x10)
         self.restart()
@@ -303,6 +303,8 @@ class FakeGpu:
 
     @api("PPPPP")
     def cuMemAddressReserve(self, result, nbytes, alignment, wish, flags):
+        if nbytes > self.most_reserved_bytes:
+            raise Status(OUT_OF_MEMORY)
         store(result, "P", wish or self._reserve(nbytes))
 
     @api("PPPP")

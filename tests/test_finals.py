@@ -19,6 +19,7 @@ from serving import (
     CONTEST,
     RIGHT,
     STORE,
+    WRONG,
     Visitor,
     command,
     command_json,
@@ -232,6 +233,8 @@ def test_the_api_takes_what_its_description_says(cpu):
         )
         assert visitor.read(f"/api/runs/{status['run']}")["run"]["metadata"] == {"step": 7, "member": "ada"}
         assert visitor.post("/blend/x/test", files={"file": ("a.py", RIGHT)}).json()["results"][0]["passed"]
+        refused = visitor.post("/blend/x/profile", files={"file": ("a.py", WRONG)})
+        assert refused.status_code == 422 and "wrong_answer" in refused.json()["detail"]
         assert (
             "limit of 16 KiB"
             in visitor.post("/api/submissions", json=upload | {"metadata": {"a": "x" * 20000}}).text

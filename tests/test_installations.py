@@ -6,9 +6,11 @@ import platform
 
 import pytest
 
+from kernelcup.cli import doctor
+from kernelcup.model.run import CaseResult
 from kernelcup.sandbox.weakness import cause_of_weakness
 from kernelcup.tensors.memory import HostMemory
-from support import BLEND, PLAIN, cli_json, write
+from support import BLEND, PLAIN, cli, cli_json, make_run, write
 
 
 def test_a_python_without_memfd_shares_memory_that_cannot_be_resized(monkeypatch):
@@ -61,3 +63,33 @@ def test_gvisor_is_not_taken_for_an_old_linux(monkeypatch):
     monkeypatch.setattr(platform, "release", lambda: "4.4.0")
     monkeypatch.setattr(platform, "version", lambda: "#1 SMP Sun Jan 10 15:06:54 PST 2016")
     assert "gVisor" in cause_of_weakness() and "Linux 5.12" not in cause_of_weakness()
+
+
+def test_doctor_proves_each_step():
+    report = cli_json("doctor", "--device", "cpu")
+    found = report["findings"]
+    assert found["trial"].startswith("accepted") and found["Triton kernel"].startswith("accepted")
+    assert found["torch"].startswith("2.") and report["failures"] == {}
+
+
+def test_doctor_names_the_step_that_fails_and_its_cure():
+    write("broken/triton/__init__.py", "raise ImportError('libtriton.so is missing')")
+    result = cli("doctor", "--device", "cpu", PYTHONPATH="broken", expect=3)
+    assert "libtriton.so is missing" in result.stderr
+    assert "The step `trial` failed." in result.stdout and "import torch, triton" in result.stdout
+
+
+def test_doctor_finds_a_hole_in_a_sandbox_that_claims_to_be_whole(cpu, tmp_path):
+    if cpu.run(PLAIN, task=BLEND).environment.missing_protections:
+        pytest.skip("this machine claims no such thing")
+    (folder := tmp_path / "temporary").mkdir()
+    report = cli_json(
+        "doctor", "--device", "cpu", TMPDIR=str(folder), KERNELCUP_READABLE=str(folder), expect=3
+    )
+    assert report["findings"]["sandbox"] == "did not confine files"
+    assert list(report["failures"]) == ["sandbox"]
+
+
+def test_doctor_fails_a_gpu_that_does_not_replay():
+    case = CaseResult(params={}, verdict="accepted", proof="clock", not_replayed="Install 550 or newer.")
+    assert "Install 550" in doctor._timer(make_run(benchmarks=(case,)), on_gpu=True).cure

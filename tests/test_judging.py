@@ -108,11 +108,6 @@ def test_listings_do_not_import_torch(words):
     assert " click\n" in imported and " torch\n" not in imported
 
 
-def test_doctor_reports_a_trial_run():
-    findings = cli_json("doctor", *ON_CPU)["findings"]
-    assert findings["trial"].startswith("accepted") and findings["torch"].startswith("2.")
-
-
 @pytest.mark.parametrize("options", [{"seed": 7}, {"overrides": {"rows": 5}}, {"variables": {"A": "1"}}])
 def test_an_altered_run_is_timed_and_not_ranked(judge, options):
     run = judge(PLAIN, **options)

@@ -181,20 +181,23 @@ with multiprocessing.Lock(), concurrent.futures.ProcessPoolExecutor(1) as pool:
 
 
 @pytest.mark.parametrize(
-    ("name", "capability", "multiprocessors", "mhz", "tflops"),
+    ("name", "capability", "multiprocessors", "mhz", "dtype", "tflops"),
     [
-        ("NVIDIA GeForce RTX 4090", (8, 9), 128, 2520, 165.2),
-        ("NVIDIA GeForce RTX 5090", (12, 0), 170, 2407, 209.5),
-        ("NVIDIA L40S", (8, 9), 142, 2490, 362),
-        ("NVIDIA GB10", (12, 1), 48, 2540, 125),
+        ("NVIDIA GeForce RTX 4090", (8, 9), 128, 2520, torch.float32, 165.2),
+        ("NVIDIA GeForce RTX 5090", (12, 0), 170, 2407, torch.float32, 209.5),
+        ("NVIDIA L40S", (8, 9), 142, 2490, torch.float32, 362),
+        ("NVIDIA GB10", (12, 1), 48, 2540, torch.float32, 125),
+        ("NVIDIA GeForce RTX 4090", (8, 9), 128, 2520, torch.float8_e4m3fn, 330.3),
+        ("NVIDIA GeForce RTX 5090", (12, 0), 170, 2407, torch.float4_e2m1fn_x2, 1676),
+        ("NVIDIA L40S", (8, 9), 142, 2490, torch.float4_e2m1fn_x2, 362),
     ],
 )
-def test_peak_rates_are_the_data_sheets(monkeypatch, name, capability, multiprocessors, mhz, tflops):
+def test_peak_rates_are_the_data_sheets(monkeypatch, name, capability, multiprocessors, mhz, dtype, tflops):
     attributes = {"CLOCK_RATE": 1000 * mhz, "MULTIPROCESSOR_COUNT": multiprocessors}
     monkeypatch.setattr(abilities, "attribute", lambda name: attributes.get(name, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: name)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert abilities.speed_of_light().flops_per_s == pytest.approx(1e12 * tflops, rel=0.01)
+    assert abilities.speed_of_light({dtype}).flops_per_s == pytest.approx(1e12 * tflops, rel=0.01)
 
 
 WGMMA = """#include <pybind11/pybind11.h>

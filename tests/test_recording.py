@@ -457,3 +457,16 @@ def test_a_driver_that_is_too_old_for_recording_or_for_torch_is_named():
     torch.version.cuda, torch.cuda.is_available = "13.0", lambda: False
     with pytest.raises(Rejection, match="driver 580 or newer, or a build of torch for CUDA 12"):
         require_usable_gpu()
+
+
+@on_a_fake_gpu
+def test_a_driver_with_few_addresses_replays_and_one_with_too_few_is_named():
+    bench, (_, double) = Bench(), load(double=times(2))
+    with bench.recording():
+        launch(double, bench.x, bench.out)
+
+    GPU.most_reserved_bytes = 100 << 30
+    assert bench.replay([1, 2, 3, 4]) == [2, 4, 6, 8]
+    GPU.most_reserved_bytes = 1 << 30
+    with pytest.raises(DriverError, match="cannot reserve 16 GiB of addresses"):
+        Context(HeldRange())

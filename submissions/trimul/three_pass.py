@@ -38,8 +38,11 @@ class Tiling(NamedTuple):
     """How many programs ahead the first pass fetches x into the L2 cache."""
 
 
-def choose_tilings(dim: int) -> tuple[Tiling, Tiling]:
+def choose_tilings(dim: int, is_hopper: bool) -> tuple[Tiling, Tiling]:
     """For the first pass and for the last."""
+    if not is_hopper:
+        # These are not tuned. They fit into 99 KiB of shared memory, which every card from Ampere on has.
+        return Tiling(64 if dim <= 384 else 32, 64, 4, 1), Tiling(64, 64, 4, 1)
     if dim == 128:
         return Tiling(128, 128, 8, 3, lead=132), Tiling(64, 128, 4, 1)
     if dim <= 384:
@@ -195,7 +198,7 @@ def custom_kernel(data: input_t) -> output_t:
     hidden, chunk, pairs = HIDDEN.value, CHUNK.value, mask.numel()
     if config["hidden_dim"] != hidden or dim % chunk:
         raise ValueError(f"hidden_dim must be {hidden} and dim a multiple of {chunk}, not {config}")
-    first, last = choose_tilings(dim)
+    first, last = choose_tilings(dim, not x.is_cuda or torch.cuda.get_device_capability() == (9, 0))
 
     def empty(*shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.float16, device=x.device)

@@ -1,5 +1,6 @@
 """What a card and its driver can do, and how fast."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,9 @@ FLOPS_PER_CYCLE = {
 }
 # A GeForce reaches that rate only with fp16 sums. An RTX 4090 does 165 TFLOPS, where its chip could do 330.
 GEFORCE_SHARE = 0.5
+# FP8 doubles the rate from Ada on. Blackwell multiplies it by so much in FP4, which a GeForce does in full.
+FIRST_FP8_CAPABILITY = (8, 9)
+FP4_FACTORS = {(10, 0): 4, (10, 3): 6, (11, 0): 4, (12, 0): 4, (12, 1): 4}
 
 
 def attribute(name: str) -> int:
@@ -82,11 +86,17 @@ class SpeedOfLight(NamedTuple):
         return 1e6 * max(flops / self.flops_per_s, nbytes / self.bytes_per_s)
 
 
-def speed_of_light() -> SpeedOfLight:
+def speed_of_light(dtypes: Collection[torch.dtype] = ()) -> SpeedOfLight:
+    """The rate of operations is that of the narrowest of the inputs' `dtypes`, and at least that of fp16."""
     # Clock rates are in kHz, and memory transfers twice a cycle.
     bytes_per_s = 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
     cycles_per_s = 1e3 * attribute("CLOCK_RATE") * attribute("MULTIPROCESSOR_COUNT")
-    per_cycle = FLOPS_PER_CYCLE.get(torch.cuda.get_device_capability(), float("inf"))
-    if "GeForce" in torch.cuda.get_device_name():
-        per_cycle *= GEFORCE_SHARE
+    capability = torch.cuda.get_device_capability()
+    factor = GEFORCE_SHARE if "GeForce" in torch.cuda.get_device_name() else 1
+    if torch.float4_e2m1fn_x2 in dtypes:
+        # An older card has to decode FP4 to fp16.
+        factor = FP4_FACTORS.get(capability, factor)
+    elif capability >= FIRST_FP8_CAPABILITY and {torch.float8_e4m3fn, torch.float8_e5m2}.intersection(dtypes):
+        factor *= 2
+    per_cycle = factor * FLOPS_PER_CYCLE.get(capability, float("inf"))
     return SpeedOfLight(bytes_per_s or float("inf"), cycles_per_s * per_cycle)

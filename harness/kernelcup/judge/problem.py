@@ -39,6 +39,8 @@ class Problem:
         self._model_seed: int | None = None
         self._surveys: dict[str, Survey] = {}
         self.unfit_probes: frozenset[str] = frozenset()
+        self.input_dtypes: set[torch.dtype] = set()
+        """These are of the inputs that were generated last."""
         lay_out({**task.files, **task.assets}, self._folder)
         sys.path.insert(0, str(self._folder))
         torch.set_float32_matmul_precision("highest")
@@ -80,7 +82,7 @@ class Problem:
         with self._task_code("generate_input"), filling:
             data = self._module.generate_input(**(params | extras))
         with self._task_code("Pickling the inputs, which is how they reach the entry,"):
-            flatten_inputs(data)
+            self.input_dtypes = {tensor.dtype for tensor in flatten_inputs(data)[1]}
         if probe:
             apply_probe(probe, data, seed)
         return data

@@ -105,7 +105,7 @@ class Timing:
         if self._light is None:
             return Card()
         work = self._problem.work(case.params)
-        return Card(self._light.floor_us(*work) if work else None)
+        return Card(speed_of_light(self._problem.input_dtypes).floor_us(*work) if work else None)
 
     def _sample_end_to_end(self, case: Case, plan: Plan, started_s: float) -> dict[Candidate, list[float]]:
         """These calls also warm the entry up. Without a GPU they are left out, since every sample is one."""

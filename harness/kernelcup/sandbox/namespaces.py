@@ -55,12 +55,17 @@ def _furnish(root: Path, view: FileView) -> None:
     def inside(path: Path | str) -> Path:
         return root / Path(path).relative_to("/")
 
-    for folder in ("/tmp", "/dev/shm", view.scratch):
+    def make_scratch(folder: Path | str) -> None:
         inside(folder).mkdir(parents=True, exist_ok=True)
         _mount("tmpfs", inside(folder), "tmpfs", MS_NOSUID | MS_NODEV, SCRATCH_OPTIONS)
+
+    make_scratch("/tmp")
+    make_scratch("/dev/shm")
     for path in [*view.readable, *view.devices]:
         _bind(path, inside(path))
         _make_read_only(inside(path))
+    # TMPDIR may lie within a readable folder, which would cover this one if it came later.
+    make_scratch(view.scratch)
     for path in view.hidden:
         if path.is_dir():
             _mount("tmpfs", inside(path), "tmpfs", options="size=4k")

@@ -82,7 +82,8 @@ def _software(import_path: Iterable[str]) -> list[Path]:
 @functools.cache
 def linked_packages(import_folder: str) -> list[str]:
     """Where the packages of a folder really lie, if they are installed as links, as by uv, Spack or Bazel."""
-    folder = Path(import_folder)
+    if not os.access(folder := Path(import_folder), os.R_OK):
+        return []
     is_installation = any(folder.glob("*.dist-info"))
     # In a project's own folder, a link that is no package may lead to data that an entry must not see.
     entries = folder.glob("*") if is_installation else (path.parent for path in folder.glob("*/__init__.py"))

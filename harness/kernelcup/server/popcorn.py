@@ -1,5 +1,6 @@
 """The routes of popcorn-cli, GPU MODE's client. Its ids are integers, and its scores are seconds."""
 
+from http import HTTPStatus
 from typing import Any
 
 import anyio
@@ -104,6 +105,10 @@ async def send_and_wait(request: Request, board: str, gpu: str, mode: str) -> Re
         await anyio.sleep(POLL_S)
         status = await run_in_threadpool(service.status, member, status.number)
     run = (await run_in_threadpool(service.record, member, status.run)).run
+    # On this route, the client exits with an error only if the HTTP status is one.
+    if error := _job(run)["error"]:
+        detail = f"Submission {status.number}: {error}\n{text.printable(run.output)}".rstrip()
+        return as_json({"detail": detail}, HTTPStatus.UNPROCESSABLE_ENTITY)
     result = {
         "id": status.number,
         "verdict": run.verdict,

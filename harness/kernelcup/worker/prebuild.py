@@ -28,6 +28,7 @@ def prebuild(request: Prebuild, sources: Path) -> None:
         _compile_instead_of_launching(request.capability)
     with contextlib.suppress(Exception, SystemExit):
         torch.cuda.is_available = lambda: True
+        torch.cuda.get_device_capability = lambda device=None: request.capability
         torch.cuda.synchronize = lambda device=None: None
         with _PretendGpu():
             kernel = load_kernel(request.load.entry, sources, can_build_cuda=True, is_prebuild=True)

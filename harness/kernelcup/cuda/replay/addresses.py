@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy
 
-from kernelcup.cuda.driver import call, cuda
+from kernelcup.cuda.driver import DriverError, call, cuda
 from kernelcup.cuda.pages import PAGE_BYTES, allocate_pages, import_pages, map_pages
 from kernelcup.cuda.tape import SKIPPED_ADDRESS_BYTES, BadTape, Span, merged
 
 HIGH_RANGE_BYTES = 4 << 40
 LOW_RANGE_BYTES = 900 << 30
+# A driver with few addresses, as under WSL2, is asked for half as many each time, down to this.
+LEAST_RANGE_BYTES = 16 << 30
 # The driver reserves in these units.
 RESERVATION_BYTES = 32 << 20
 # This much is left free at each end, for what the driver maps while it reserves.
@@ -34,13 +36,24 @@ class HeldRange:
     def hand_to_driver(self) -> Span:
         address = numpy.frombuffer(self._mapping, numpy.uint8).ctypes.data
         self._mapping.close()
-        start = address - address % RESERVATION_BYTES + MARGIN_BYTES
-        nbytes = HIGH_RANGE_BYTES - 2 * MARGIN_BYTES
-        return Span(int(call(cuda.cuMemAddressReserve, nbytes, PAGE_BYTES, start, 0)), nbytes)
+        end = address - address % RESERVATION_BYTES + HIGH_RANGE_BYTES - MARGIN_BYTES
+        return _reserve(HIGH_RANGE_BYTES - 2 * MARGIN_BYTES, end)
 
 
 def reserve_low_range() -> Span:
-    return Span(int(call(cuda.cuMemAddressReserve, LOW_RANGE_BYTES, PAGE_BYTES, 0, 0)), LOW_RANGE_BYTES)
+    return _reserve(LOW_RANGE_BYTES)
+
+
+def _reserve(nbytes: int, end: int | None = None) -> Span:
+    """Without an `end`, the driver chooses the place."""
+    while nbytes >= LEAST_RANGE_BYTES:
+        status, address = cuda.cuMemAddressReserve(nbytes, PAGE_BYTES, end - nbytes if end else 0, 0)
+        if status == cuda.CUresult.CUDA_SUCCESS:
+            return Span(int(address), nbytes)
+        nbytes = nbytes // 2 // RESERVATION_BYTES * RESERVATION_BYTES
+    raise DriverError(
+        f"a driver that cannot reserve {LEAST_RANGE_BYTES >> 30} GiB of addresses ({status.name})"
+    )
 
 
 class TapeMemory:
