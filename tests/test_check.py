@@ -1,5 +1,6 @@
 """`check`, as a test suite uses it: the functions lie in the module that is running."""
 
+import dataclasses
 import functools
 import threading
 from xml.etree import ElementTree
@@ -230,6 +231,53 @@ def test_a_rotary_kernel_may_read_half_of_its_table():
     assert run.verdict == "accepted" and run.probes["uneven"] == "passed"
 
 
+def test_fused_attention_passes_against_a_reference_whose_gradient_a_probe_spoils():
+    def naive(q, k, v):
+        return (q @ k.mT / 32**0.5).softmax(-1) @ v
+
+    def inputs():
+        return [torch.randn(1, 2, 64, 32, dtype=torch.bfloat16) for _ in range(3)]
+
+    def fused_attention(q, k, v):
+        return naive(q.float(), k.float(), v.float()).to(q.dtype)
+
+    check(fused_attention, naive, inputs, Options(mode="test", seed=1), backward=True).raise_if_rejected()
+
+
+def test_a_few_quantised_values_may_round_the_other_way():
+    def against_rounding(mine):
+        def quantised(x):
+            return (x / (x.abs().amax(-1, keepdim=True) / 127)).round().to(torch.int8)
+
+        def function(x):
+            return mine(x * (127 / x.abs().amax(-1, keepdim=True))).to(torch.int8)
+
+        return tested(function, quantised, lambda: torch.randn(256, 256), None).verdict
+
+    assert against_rounding(lambda x: (x * (1 + 1e-5)).round()) == "accepted"
+    assert against_rounding(torch.trunc) == "wrong_answer"
+    assert (
+        against_rounding(lambda x: x.round().flatten().index_fill(0, torch.tensor(9), -128).view(x.shape))
+        == "wrong_answer"
+    )
+
+
+def test_an_argument_may_be_a_lambda_or_an_object_of_a_local_class():
+    @dataclasses.dataclass
+    class Settings:
+        scale: torch.Tensor
+
+    def scaled(x, activation, settings):
+        assert isinstance(settings, Settings)
+        return activation(x) * settings.scale
+
+    def inputs():
+        return torch.randn(8, 16), lambda x: x.sin(), Settings(torch.randn(()))
+
+    tested(scaled, scaled, inputs, None).raise_if_rejected()
+    assert "`inputs` or the reference raised" in tested(swiglu, swiglu, inputs, None).message
+
+
 def test_the_cases_after_a_crash_or_an_error_are_still_judged():
     def fragile(gate, up):
         if len(gate) == 1:
@@ -336,7 +384,7 @@ LOCK = threading.Lock()
 @pytest.mark.parametrize(
     ("mine", "settings", "words"),
     [
-        (3, {}, "`mine` must be a function or a module, and is a int"),
+        (3, {}, "`mine` must be a function or a module, and has the type int"),
         (swiglu, {"cases": {"rows": []}}, "0 cases"),
         (swiglu, {"cases": {"rows": range(10**6), "width": range(10**6)}}, "from 1 to 1,000"),
         (swiglu, {"cases": [3]}, "a dict of lists, or a list of dicts"),

@@ -9,6 +9,7 @@ import torch
 # Outputs reach 8 GB, so they are worked on in pieces of this many elements.
 PIECE_ELEMENTS = 1 << 25
 SAMPLED_ELEMENTS = 1 << 16
+LEAST_QUANTISED_SIZE = 4
 WHOLE = "the output"
 
 Parts = dict[str, torch.Tensor]
@@ -109,6 +110,12 @@ def size_of(part: torch.Tensor) -> float:
         if largest := _largest(finite):
             squares += (largest * torch.linalg.vector_norm(finite.div_(largest)).item()) ** 2
     return math.sqrt(squares / max(part.numel(), 1))
+
+
+def quantised_size(part: torch.Tensor) -> float:
+    """The RMS of int8 values that stand for rounded floats. It is 0 for any other part, such as a mask."""
+    size = size_of(sample(part).float()) if part.dtype is torch.int8 else 0.0
+    return size if size >= LEAST_QUANTISED_SIZE else 0.0
 
 
 def is_finite(part: torch.Tensor) -> bool:

@@ -18,6 +18,7 @@ from kernelcup.correctness.answers import (
     is_integral,
     paired,
     parts_of,
+    quantised_size,
     size_of,
     with_parts,
 )
@@ -121,8 +122,12 @@ class Question:
                     some.float().nan_to_num(0.0, 0.0, 0.0).norm(p=1) for some in (part - expected[name], part)
                 )
                 if not error <= size / 2:
-                    return None
+                    return exact if self.draw.probe and self._without_probe().credible_fp64 else None
         return exact
+
+    def _without_probe(self) -> "Question":
+        """Rounding alone can spoil the answer to a probe, as it does attention's gradient in bf16."""
+        return Question(self.subject, self.draw._replace(probe=None), is_put_to_an_entry=False)
 
     def exact_answers(self) -> Iterator[Parts]:
         """The cheaper one comes first."""
@@ -140,6 +145,9 @@ class Question:
     def least_allowance(self, name: str) -> float:
         part = parts_of(self.expected)[name]
         inputs = [tensor for tensor in flatten_inputs(self.data)[1] if tensor.dtype in NARROW]
+        if inputs and (steps := quantised_size(part)):
+            # An error of this share of a step carries as large a share of the elements to the next one.
+            return math.sqrt(max(LEAST_ALLOWANCE, *map(_epsilon, inputs)) * steps)
         epsilon = 0.0 if is_integral(part) else max(map(_epsilon, [part, *inputs]))
         return max(LEAST_ALLOWANCE, 2 * epsilon) * size_of(part)
 

@@ -44,12 +44,12 @@ def every_case(task: Task, cases: list[Case], result: EntryResult, last: Failure
         return [known[key] for key in keys if key in known]
 
     tests, benchmarks = of_kind("test", result.tests), of_kind("benchmark", result.benchmarks)
-    has_no_trials = any(TRIAL in case.params and result.settles(case) for case in cases)
+    has_no_trials = result.tests and any(TRIAL in case.params and result.settles(case) for case in cases)
     return EveryCase(
         min(failures, key=lambda failure: not failure.verdict.is_judgement, default=None),
         tuple(tests),
         tuple(_with_backward_time(case, benchmarks) for case in benchmarks),
-        [*declined.values(), *[NO_TRIALS] * has_no_trials],
+        [*declined.values(), *([NO_TRIALS] if has_no_trials else [])],
     )
 
 

@@ -34,7 +34,8 @@ def task_and_entry(
     """`settings` are the other fields of an `Operator`."""
     for role, function in (("mine", mine), ("reference", reference), ("inputs", inputs)):
         if not callable(function):
-            raise InputError(f"`{role}` must be a function or a module, and is a {type(function).__name__}.")
+            needed = "a function that draws new arguments" if role == "inputs" else "a function or a module"
+            raise InputError(f"`{role}` must be {needed}, and has the type {type(function).__name__}.")
     labelled, values = _labelled(combinations(cases))
     _require_fitting(inputs, labelled)
     try:

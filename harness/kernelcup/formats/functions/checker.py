@@ -14,6 +14,7 @@ from torch.utils._pytree import keystr, tree_map_with_path
 
 from kernelcup.correctness.answers import WHOLE, Named, gap, parts_of, size_of
 from kernelcup.correctness.match import BrokenReference, Match, ToleranceCheck
+from kernelcup.diagnosis.exceptions import explain_task_error
 from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
 from kernelcup.formats.functions import cases, trials
 from kernelcup.formats.functions.calls import (
@@ -37,6 +38,7 @@ from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import PASS, TRIAL, Params
 from kernelcup.tensors.inputs import are_equal, set_seed
 
+OWN_CODE = "`inputs` or the reference"
 # A parameter that starts as ones or zeros gets this much noise, or a kernel could ignore it unseen.
 PARAMETER_NOISE = 0.25
 # A part with fewer elements may be near zero by chance, so its usual size is taken from several draws.
@@ -106,12 +108,13 @@ class FunctionProblem:
         try:
             return self._plan(params)
         except Exception as error:
-            if TRIAL not in params or isinstance(error, Rejection):
+            is_trial, has_no_room = TRIAL in params, is_out_of_memory(error)
+            if is_trial and not isinstance(error, Rejection):
+                reason = "The card has no room." if has_no_room else f"{OWN_CODE} raises {headline_of(error)}"
+                raise Rejection(Cause.DECLINED, reason) from None
+            if has_no_room or isinstance(error, Rejection | BrokenReference):
                 raise
-            reason = f"`inputs` or the reference raises {headline_of(error)}"
-            raise Rejection(
-                Cause.DECLINED, "The card has no room." if is_out_of_memory(error) else reason
-            ) from None
+            raise explain_task_error(error, OWN_CODE, self._folder, device() == "cuda") from None
 
     def _plan(self, params: Params) -> Plan:
         if params.get(TRIAL) == cases.HUGE and device() == "cpu":

@@ -6,8 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
-from kernelcup.correctness.answers import Named, gap, is_integral, paired, part_name, parts_of, size_of
-from kernelcup.correctness.match import Match, Tolerance, match_outputs
+from kernelcup.correctness.answers import (
+    Named,
+    gap,
+    is_integral,
+    paired,
+    part_name,
+    parts_of,
+    quantised_size,
+    size_of,
+)
+from kernelcup.correctness.match import Match, Tolerance, match_outputs, match_tensors
 from kernelcup.formats.functions.calls import Call
 
 # With fewer elements, the RMS error is hardly steadier than one element's.
@@ -32,6 +41,7 @@ PRECISIONS = {
 }
 # A huge case asks where a kernel reads and writes, and not how it rounds.
 COARSE = Precision(PRECISIONS[torch.bfloat16].element, math.inf)
+ONE_STEP = Tolerance(0.0, 1.0)
 # These are the RMS errors, as shares of the answer's size, up to which a narrower type explains a miss.
 NARROWER = {1e-3: "fp16 or TF32, which is the default of `tl.dot`", 1e-2: "bf16"}
 
@@ -49,6 +59,9 @@ def compare(call: Call, got: Any, expected: Named) -> Match:
         name = match.mismatch.output if match.mismatch else ""
         hint = _narrower_type(gaps[name].rms, sizes[name], precisions[name]) if name in gaps else ""
         return Match(False, match.message + hint, accuracy, match.cause, match.mismatch)
+    for name, part, right in paired(got, expected):
+        if quantised_size(right) and not (near := match_tensors(part, right, ONE_STEP, name=name)).passed:
+            return near
     for name, error in gaps.items():
         allowed = precisions[name].rms * sizes[name] + _least_step(rights[name])
         if rights[name].numel() >= MANY_ELEMENTS and error.rms > allowed:
@@ -62,17 +75,21 @@ def compare(call: Call, got: Any, expected: Named) -> Match:
 
 def _precision(call: Call, right: torch.Tensor) -> Precision:
     """The coarsest type among the inputs and this part decides, since a kernel may round to it on the way."""
-    if is_integral(right):
-        return Precision(0.0, 0.0)
-    if right.itemsize == 1:
+    if right.is_floating_point() and right.itemsize == 1:
         return Precision(*[torch.finfo(right.dtype).eps] * 2)
-    if call.repetition:
+    dtypes = [part.dtype.to_real() for part in (right, *call.tensors.values()) if not is_integral(part)]
+    if call.repetition and dtypes:
         return COARSE
-    dtypes = (part.dtype.to_real() for part in (right, *call.tensors.values()) if not is_integral(part))
-    return max(PRECISIONS.get(dtype, PRECISIONS[torch.bfloat16]) for dtype in dtypes)
+    return max(
+        (PRECISIONS.get(dtype, PRECISIONS[torch.bfloat16]) for dtype in dtypes), default=Precision(0, 0)
+    )
 
 
 def _tolerance(right: torch.Tensor, size: float, precision: Precision) -> Tolerance:
+    if precision.rms and (steps := quantised_size(right)):
+        # An error of some share of a step carries that share of the elements to the next one.
+        share = precision.rms * steps + 1 / right.numel()
+        return Tolerance(0.0, 0.0, same_dtype=True, share_required=max(1 - share, 0.0))
     if is_integral(right) or not right.numel():
         return Tolerance(0.0, 0.0, same_dtype=True)
     # An element near zero errs as much as its large neighbours do. In an answer with a few large rows, such
