@@ -183,6 +183,18 @@ def test_a_changed_input_is_found_unless_declared():
     assert "names 'upp', which is no tensor. Did you mean 'up'?" in tested(fused, in_place=["upp"]).message
 
 
+@pytest.mark.parametrize("seen_by_autograd", [True, False])
+def test_a_function_that_works_in_place_is_timed_with_its_backward_pass(seen_by_autograd):
+    def negated(x):
+        output = -x
+        (x if seen_by_autograd else x.data).zero_()
+        return output
+
+    settings = {"backward": True, "in_place": True, "skip": ["probes"], "device": "cpu"}
+    run = check(negated, torch.neg, lambda: torch.randn(7), **settings)
+    assert run.verdict == "accepted" and all(case.time_us for case in run.benchmarks)
+
+
 def test_a_backward_pass_that_overwrites_the_incoming_gradient_is_found():
     reusing = with_backward(lambda gate, up, incoming, to_gate, to_up: (to_gate, incoming.copy_(to_up)))
     assert "It changes grad_output" in tested(reusing, backward=True).message
@@ -358,6 +370,30 @@ def test_a_gradient_that_is_only_rounding_does_not_fail_a_right_function():
 
     tested(
         by_hand, shifted, lambda: (torch.randn(8, 64), torch.randn(8, 1)), None, backward=True
+    ).raise_if_rejected()
+
+
+def test_a_custom_operator_and_a_compiled_function_reach_the_worker():
+    @torch.library.custom_op("checked::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    double.register_autograd(lambda context, incoming: 3 * incoming)
+    compiled = torch.compile(lambda x: 2 * x, backend="eager")
+    for function, verdicts in [(double, ["accepted", "wrong_answer"]), (compiled, ["accepted"] * 2)]:
+        run = tested(
+            function, lambda x: x + x, lambda: torch.randn(7), None, backward=True, contiguous_only=True
+        )
+        assert [case.verdict for case in run.tests[:2]] == verdicts
+
+
+def test_a_function_may_use_a_cache_and_torchs_odd_modules():
+    @functools.cache
+    def factor():
+        return 2 + torch.backends.cudnn.benchmark
+
+    tested(
+        lambda x: torch.ops.aten.mul(x, factor()), lambda x: x + x, lambda: torch.randn(7), None
     ).raise_if_rejected()
 
 

@@ -167,7 +167,9 @@ def test_check_task_says_when_there_are_no_cases_for_the_device(judge_on):
 
 
 def test_an_input_that_cannot_be_pickled_is_the_tasks_fault(judge):
-    run = judge(PLAIN, variant(reference_py=REFERENCE.replace('{"weight": weight}', '{"f": (n for n in [])}')))
+    run = judge(
+        PLAIN, variant(reference_py=REFERENCE.replace('{"weight": weight}', '{"f": (n for n in [])}'))
+    )
     assert run.verdict == "task_error" and "Pickling the inputs" in run.message
 
 

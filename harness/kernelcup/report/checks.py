@@ -102,7 +102,8 @@ def _paragraphs(run: Run) -> Iterator[Paragraph]:
     for number, case in enumerate(failed):
         body = case.message if number < FAILURES_IN_FULL else _telling_line(case.message)
         yield from [Paragraph("")] * (number <= FAILURES_IN_FULL)
-        yield Paragraph(f"{case.verdict} with {describe_params(case.params)}:", body, "red")
+        where = f" with {describe_params(case.params)}" if case.params else ""
+        yield Paragraph(f"{case.verdict}{where}:", body, "red")
     yield Paragraph("")
     is_told = any(case.message in run.message for case in failed)
     replaying = [line for line in run.message.splitlines() if line.startswith("To replay it:")]

@@ -177,16 +177,20 @@ def bind(subject: Subject, call: Call) -> Callable[[], Answer]:
     # Autograd lets nothing write to a leaf.
     writable = [name for name in call.overwritable if name in call.differentiated]
 
-    def filled() -> Any:
-        given = leaves | {name: _Alias.apply(leaves[name]) for name in writable}
-        return tree_map_only(Slot, lambda slot: given[slot.name], slots)
+    def filled(aliases: Tensors) -> Any:
+        return tree_map_only(Slot, lambda slot: aliases.get(slot.name, leaves[slot.name]), slots)
 
-    fixed = None if writable else filled()
+    fixed = None if writable else filled({})
 
     def run() -> Answer:
+        nonlocal fixed
         with torch.set_grad_enabled(bool(sources)):
-            arguments, keywords = fixed or filled()
+            aliases = {} if fixed else {name: _Alias.apply(leaves[name]) for name in writable}
+            arguments, keywords = fixed or filled(aliases)
             output = function(*arguments, **keywords)
+        # Autograd does not see a kernel's own writes, and then a timed loop need not pay for aliases.
+        if aliases and not any(alias._version for alias in aliases.values()):
+            fixed = filled({})
         return {WHOLE: output, **written, **(_gradients(output, incoming, sources) if incoming else {})}
 
     return run

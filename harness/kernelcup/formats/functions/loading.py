@@ -1,5 +1,6 @@
 """Brings a function to life in the judge or a worker, from its name or from its pickle."""
 
+import functools
 import importlib
 import importlib.util
 import marshal
@@ -79,6 +80,10 @@ def tensor(content: bytes, dtype: torch.dtype, shape: Any, strides: Any, require
     )
     on_host = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
     return on_host.to(device()).requires_grad_(requires_grad)
+
+
+def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def triton_function(decorator: str, function: Any, names: dict[str, Any], options: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Pickles a function of a running program, with all that it needs, for a process that sees none of it."""
 
 import contextlib
+import functools
 import gc
 import inspect
 import io
@@ -80,6 +81,9 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
             if is_loose_extension(vars(value)):
                 return loading.extension, self._add_binary(vars(value))
             self._modules.add(value.__name__)
+            # Cloudpickle knows only plain modules, which `torch.ops` and `torch.backends.cudnn` are not.
+            if type(value) is not ModuleType:
+                return pkgutil.resolve_name, (value.__name__,)
         elif isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         elif isinstance(value, torch.nn.Module):
@@ -138,6 +142,9 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
             return self._by_name(value, value._init_fn) or _reduce_custom_operator(value)
         if kinds & {"OpOverloadPacket", "OpOverload"}:
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
+        if isinstance(value, functools._lru_cache_wrapper):
+            made_from = value.__wrapped__, value.cache_parameters()
+            return self._by_name(value, value.__wrapped__) or (loading.cached, made_from)
         if isinstance(value, BuiltinFunctionType) and is_loose_extension(namespace := _namespace_of(value)):
             return loading.extension, (*self._add_binary(namespace), value.__name__)
         if not isinstance(value, FunctionType):
@@ -175,7 +182,8 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _name_of(function: object) -> str:
-    inner = getattr(function, "_orig_mod", getattr(function, "func", function))
+    wrapped = (getattr(function, name, None) for name in ("_orig_mod", "_init_fn", "func"))
+    inner = next((found for found in wrapped if found is not None), function)
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
