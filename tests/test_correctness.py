@@ -100,6 +100,16 @@ def test_an_entry_may_be_as_exact_as_a_reference_that_rounds_and_no_less(judge, 
     assert (run.verdict, run.as_published) == (verdict, False), run.message
 
 
+@pytest.mark.parametrize(("rest", "verdict"), [("y", "accepted"), ("0 * y", "wrong_answer")])
+def test_the_rounding_of_a_few_huge_elements_excuses_no_error_in_the_rest(judge, rest, verdict):
+    scaled = "y = (x.half() * 1.1).float(); scale = 10 ** torch.arange(16.0); return {} * scale"
+    mine = scaled.replace("(x.half() * 1.1)", "(x * 1.1).half()").format(
+        f"torch.where(scale > 1e9, y, {rest})"
+    )
+    run = judge(solution(mine), problem(scaled.format("y"), inputs="torch.randn(256, 16)"), mode="test")
+    assert (run.verdict, run.as_published) == (verdict, False), run.message
+
+
 def test_in_a_chaotic_model_a_wrong_kernel_is_not_as_exact_as_the_reference(judge):
     chaos = "return (x.half() * 3001).float().sin()"
     assert judge(solution("return torch.randn_like(x).sin()"), problem(chaos)).verdict == "wrong_answer"

@@ -113,16 +113,27 @@ def _other_right_answers(question: Question, survey: Survey, got: Any, miss: Mat
                 and own.rms < bound
                 for own in own_errors
             ):
-                chosen[name] = part.to(right.dtype)
+                chosen[name] = _excused(part.to(right.dtype), right, exact[name])
             elif len(rounded[0]) == 1 or error.rms <= gap(part, right).rms:
                 chosen[name] = exact[name]
             if miss.mismatch and miss.mismatch.output == name and miss.accuracy.share_outside is None:
-                is_far_off = (miss.accuracy.tolerance_used or 0) > FAR and error.worst > FAR * own_errors[
-                    0
-                ].worst
+                used = miss.accuracy.tolerance_used or 0
+                is_far_off = used > FAR and error.worst > FAR * own_errors[0].worst
         if not is_far_off:
             yield chosen | tied
         rounded.append(exact)
+
+
+def _excused(part: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """Where a few elements dwarf the rest, their rounding would excuse any error in the smaller half. So if
+    that half errs far more than the reference's does, it is held to the tolerance.
+    """
+    if is_integral(exact) or exact.itemsize == 1:
+        return part
+    sizes = sample(exact).abs()
+    is_small = sizes <= (middle := sizes.nanmedian())
+    error, own = (gap(sample(some)[is_small], sample(exact)[is_small]).rms for some in (part, rounded))
+    return part if error <= FAR * own else torch.where(exact.abs() <= middle, exact, part)
 
 
 def _require_one_answer(question: Question, tolerance: ToleranceCheck, miss: Match) -> None:
