@@ -1,5 +1,6 @@
 """`check`, as a test suite uses it: the functions lie in the module that is running."""
 
+import dataclasses
 import functools
 import threading
 from xml.etree import ElementTree
@@ -182,6 +183,18 @@ def test_a_changed_input_is_found_unless_declared():
     assert "names 'upp', which is no tensor. Did you mean 'up'?" in tested(fused, in_place=["upp"]).message
 
 
+@pytest.mark.parametrize("seen_by_autograd", [True, False])
+def test_a_function_that_works_in_place_is_timed_with_its_backward_pass(seen_by_autograd):
+    def negated(x):
+        output = -x
+        (x if seen_by_autograd else x.data).zero_()
+        return output
+
+    settings = {"backward": True, "in_place": True, "skip": ["probes"], "device": "cpu"}
+    run = check(negated, torch.neg, lambda: torch.randn(7), **settings)
+    assert run.verdict == "accepted" and all(case.time_us for case in run.benchmarks)
+
+
 def test_a_backward_pass_that_overwrites_the_incoming_gradient_is_found():
     reusing = with_backward(lambda gate, up, incoming, to_gate, to_up: (to_gate, incoming.copy_(to_up)))
     assert "It changes grad_output" in tested(reusing, backward=True).message
@@ -228,6 +241,53 @@ def test_a_rotary_kernel_may_read_half_of_its_table():
 
     run = tested(lambda x, cos: x * cos[:, :32].repeat(1, 2), torch.mul, inputs, None, skip=["ragged"])
     assert run.verdict == "accepted" and run.probes["uneven"] == "passed"
+
+
+def test_fused_attention_passes_against_a_reference_whose_gradient_a_probe_spoils():
+    def naive(q, k, v):
+        return (q @ k.mT / 32**0.5).softmax(-1) @ v
+
+    def inputs():
+        return [torch.randn(1, 2, 64, 32, dtype=torch.bfloat16) for _ in range(3)]
+
+    def fused_attention(q, k, v):
+        return naive(q.float(), k.float(), v.float()).to(q.dtype)
+
+    check(fused_attention, naive, inputs, Options(mode="test", seed=1), backward=True).raise_if_rejected()
+
+
+def test_a_few_quantised_values_may_round_the_other_way():
+    def against_rounding(mine):
+        def quantised(x):
+            return (x / (x.abs().amax(-1, keepdim=True) / 127)).round().to(torch.int8)
+
+        def function(x):
+            return mine(x * (127 / x.abs().amax(-1, keepdim=True))).to(torch.int8)
+
+        return tested(function, quantised, lambda: torch.randn(256, 256), None).verdict
+
+    assert against_rounding(lambda x: (x * (1 + 1e-5)).round()) == "accepted"
+    assert against_rounding(torch.trunc) == "wrong_answer"
+    assert (
+        against_rounding(lambda x: x.round().flatten().index_fill(0, torch.tensor(9), -128).view(x.shape))
+        == "wrong_answer"
+    )
+
+
+def test_an_argument_may_be_a_lambda_or_an_object_of_a_local_class():
+    @dataclasses.dataclass
+    class Settings:
+        scale: torch.Tensor
+
+    def scaled(x, activation, settings):
+        assert isinstance(settings, Settings)
+        return activation(x) * settings.scale
+
+    def inputs():
+        return torch.randn(8, 16), lambda x: x.sin(), Settings(torch.randn(()))
+
+    tested(scaled, scaled, inputs, None).raise_if_rejected()
+    assert "`inputs` or the reference raised" in tested(swiglu, swiglu, inputs, None).message
 
 
 def test_the_cases_after_a_crash_or_an_error_are_still_judged():
@@ -313,6 +373,30 @@ def test_a_gradient_that_is_only_rounding_does_not_fail_a_right_function():
     ).raise_if_rejected()
 
 
+def test_a_custom_operator_and_a_compiled_function_reach_the_worker():
+    @torch.library.custom_op("checked::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    double.register_autograd(lambda context, incoming: 3 * incoming)
+    compiled = torch.compile(lambda x: 2 * x, backend="eager")
+    for function, verdicts in [(double, ["accepted", "wrong_answer"]), (compiled, ["accepted"] * 2)]:
+        run = tested(
+            function, lambda x: x + x, lambda: torch.randn(7), None, backward=True, contiguous_only=True
+        )
+        assert [case.verdict for case in run.tests[:2]] == verdicts
+
+
+def test_a_function_may_use_a_cache_and_torchs_odd_modules():
+    @functools.cache
+    def factor():
+        return 2 + torch.backends.cudnn.benchmark
+
+    tested(
+        lambda x: torch.ops.aten.mul(x, factor()), lambda x: x + x, lambda: torch.randn(7), None
+    ).raise_if_rejected()
+
+
 def test_cases_keep_their_own_values_and_inputs_may_be_keywords():
     def inputs(shape, activation):
         assert type(shape) is tuple
@@ -336,7 +420,7 @@ LOCK = threading.Lock()
 @pytest.mark.parametrize(
     ("mine", "settings", "words"),
     [
-        (3, {}, "`mine` must be a function or a module, and is a int"),
+        (3, {}, "`mine` must be a function or a module, and has the type int"),
         (swiglu, {"cases": {"rows": []}}, "0 cases"),
         (swiglu, {"cases": {"rows": range(10**6), "width": range(10**6)}}, "from 1 to 1,000"),
         (swiglu, {"cases": [3]}, "a dict of lists, or a list of dicts"),
