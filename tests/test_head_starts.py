@@ -23,7 +23,7 @@ def eager():
     with Judge(BLEND, device="cpu") as judge:
         assert judge.timers
         (queue,) = judge._own.queues.values()
-        queue._executor._waiting = queue._next_requests
+        queue._executor.head_starts._waiting = queue._next_requests
         yield judge
 
 
@@ -125,3 +125,28 @@ def test_a_cancelled_entry_leaves_no_process(eager, events):
     wait_until(lambda: ("waiting", "starts") in events)
     assert waiting.cancel() and slow.cancel()
     wait_until(lambda: set(workers()) <= set(others))
+
+
+def test_a_rehearsal_leaves_no_trace_in_a_model_that_keeps_state(eager):
+    counting = PROBLEM.replace(
+        "        return x * 2 + 1",
+        "        self.calls = getattr(self, 'calls', 0) + 1\n        return x * self.calls",
+    )
+    run = eager.run("ModelNew = Model  # entry", reference=counting)
+    assert run.verdict == "accepted" and run.speedup
+
+
+def test_a_callers_baseline_ends_before_another_task_is_judged(eager):
+    others = workers()
+    assert eager.run(FALLBACK.replace("+ 1", "+ 2"), reference=f"{PROBLEM}lingers = True").reward == 0
+    (baseline,) = set(workers()) - set(others)
+    seen = []
+    eager.submit(GOOD, TEST, on_progress=lambda progress: seen.append(baseline.is_running())).result(120)
+    assert seen and not any(seen)
+
+
+def test_an_entry_that_runs_out_of_memory_beside_waiting_ones_is_judged_again_alone(eager, events):
+    greedy = "import torch\nraise torch.OutOfMemoryError('CUDA out of memory')  # greedy"
+    futures = lined_up(eager, [greedy, f"{GOOD}# next"], options=TEST)
+    assert [future.result(120).verdict for future in futures] == ["out_of_memory", "accepted"]
+    assert [who for who, event in events if event == "starts"][1:] == ["greedy", "next", "greedy", "next"]

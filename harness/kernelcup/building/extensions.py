@@ -12,23 +12,40 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from kernelcup.building.light_headers import light_headers
 from kernelcup.model.entry import UNFINISHED_SUFFIX, digest_of, lay_out
+
+BUILDER = "torch.utils.cpp_extension"
 
 Build = Callable[..., None]
 OnBuilt = Callable[[Exception | None], None]
 """Hears of the end of each build, with its error if it failed."""
 
 
+@functools.cache
+def compile_extension_builder() -> tuple[ModuleSpec, CodeType]:
+    """The fork server cannot import the builder, which starts the CUDA driver, but it can do this much.
+
+    Where torch was installed without bytecode, as uv does it, compiling is most of the import's time.
+    """
+    spec: Any = importlib.util.find_spec(BUILDER)
+    return spec, spec.loader.get_code(BUILDER)
+
+
 def import_extension_builder() -> None:
-    """The fork server cannot import this ahead of time, since importing it starts the CUDA driver."""
-    # Without a GPU it warns, which would show as something that the entry printed.
-    logging.disable(logging.WARNING)
-    importlib.import_module("torch.utils.cpp_extension")
-    logging.disable(logging.NOTSET)
+    if BUILDER not in sys.modules:
+        spec, code = compile_extension_builder()
+        module = sys.modules[BUILDER] = importlib.util.module_from_spec(spec)
+        vars(sys.modules["torch.utils"])["cpp_extension"] = module
+        # Without a GPU it warns, which would show as something that the entry printed.
+        logging.disable(logging.WARNING)
+        exec(code, vars(module))
+        logging.disable(logging.NOTSET)
 
 
 def watch_builds(notify: Callable[[bool], None], on_built: OnBuilt, with_tvm_ffi: bool) -> None:

@@ -1,8 +1,10 @@
 """Compares an output with the expected one, a piece at a time, so that a large one needs little memory."""
 
+import contextlib
+import contextvars
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,12 +12,15 @@ import torch
 from typing_extensions import Self
 
 from kernelcup.correctness.answers import WHOLE, is_integral, paired, part_name, pieces, with_parts
+from kernelcup.correctness.excess import worst_excess
 from kernelcup.correctness.patterns import ErrorMap, unravel
 from kernelcup.model.failure import Cause
 from kernelcup.model.run import Accuracy, Mismatch, WrongElement
 from kernelcup.tensors.poison import is_unwritten
 
 Reference = Callable[[Any], Any]
+
+_is_only_asked_whether = contextvars.ContextVar("is_only_asked_whether", default=False)
 
 
 class BrokenReference(Exception):
@@ -113,6 +118,16 @@ class Errors:
     tolerance_used: float = 0.0
     absolute_error: float = 0.0
     relative_error: float = 0.0
+
+
+@contextlib.contextmanager
+def without_diagnosis() -> Iterator[None]:
+    """For a caller that reads only `passed`. On a GPU, loading the kernels of a diagnosis takes 0.2 s."""
+    token = _is_only_asked_whether.set(True)
+    try:
+        yield
+    finally:
+        _is_only_asked_whether.reset(token)
 
 
 def match_outputs(got: object, expected: object, tolerance: Tolerances, listed: int = 5) -> Match:
@@ -252,6 +267,12 @@ def _add_piece(
     position: int,
     errors: Errors,
 ) -> None:
+    if not tolerance.either and (used := worst_excess(got, expected, *tolerance[:2])) is not None:
+        is_wrong = used > 1 and tolerance.share_required == 1 and _is_only_asked_whether.get()
+        if used < 1 or is_wrong:
+            errors.tolerance_used = max(errors.tolerance_used, used)
+            errors.mismatched += is_wrong
+            return
     dtype = _working_dtype(got, expected)
     wide_got, wide_expected = got.to(dtype), expected.to(dtype)
     error, allowed = (wide_got - wide_expected).abs(), tolerance.allowed(wide_expected)

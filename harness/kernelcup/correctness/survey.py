@@ -21,7 +21,7 @@ from kernelcup.correctness.answers import (
     with_parts,
 )
 from kernelcup.correctness.exact import Draw, Question, Subject
-from kernelcup.correctness.match import match_strictly
+from kernelcup.correctness.match import match_strictly, without_diagnosis
 from kernelcup.correctness.probes import USUAL_PROBES
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.model.task import Params
@@ -165,7 +165,8 @@ def _passes(question: Question, answer: Any, expected: Any) -> bool:
     subject = question.subject
     try:
         if subject.tolerance:
-            return match_strictly(subject.tolerance, question.data, answer, expected).passed
+            with without_diagnosis():
+                return match_strictly(subject.tolerance, question.data, answer, expected).passed
         return subject.check(subject.generate(question.draw), answer).passed
     except Exception as error:
         if is_out_of_memory(error):

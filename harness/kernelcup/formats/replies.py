@@ -32,7 +32,7 @@ def code_in(reply: str) -> str:
         raise InputError(f"The reply is over the limit of {MAX_REPLY_CHARACTERS:,} characters.")
     reply = clean_text(reply, "The reply")
     # Such code may have fences of its own, in a docstring.
-    if _CODE_START.search(reply) and parse_python(reply):
+    if (_CODE_START.search(reply) or _ENTRY_POINT.search(reply)) and parse_python(reply):
         return reply
     *reasoning, answer = _REASONING_END.split(reply)
     if not reasoning and _REASONING_START.match(reply):

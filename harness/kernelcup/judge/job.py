@@ -81,7 +81,8 @@ class JobRun:
     def run(self) -> Finished:
         failure = self._first_failure()
         dump_error = self._dump()
-        if not failure or failure.verdict is not Verdict.TASK_ERROR:
+        is_over = failure.verdict is not Verdict.TASK_ERROR if failure else not self._job.precedes_baseline
+        if is_over:
             self._problem.end_run()
         current, benchmarks_as_published = self._current, []
         failure = failure and replace(failure, case=self._case, accuracy=current.accuracy)

@@ -13,7 +13,6 @@ from msgspec.structs import astuple
 from typing_extensions import Self
 
 from kernelcup.correctness.exact import Question
-from kernelcup.cuda.abilities import speed_of_light
 from kernelcup.cuda.tape import MAX_TAPE_BYTES
 from kernelcup.diagnosis.endings import blaming_the_recorder
 from kernelcup.judge.candidate import Candidate
@@ -91,8 +90,17 @@ class ReplayerClient:
         self.binaries, self._is_loaded = loaded.binaries, True
         return loaded.doubt
 
-    def play(self, without_own_kernels: bool) -> float:
-        return self._calibration.time_us(self._measure(without_own_kernels))
+    @contextlib.contextmanager
+    def preparing(self, without_own_kernels: bool) -> Iterator[None]:
+        """The replayer builds its graph while the judge draws the inputs."""
+        self._say(replays.Prepare(without_own_kernels))
+        try:
+            yield
+        finally:
+            self._expect(replays.Prepared)
+
+    def play(self) -> float:
+        return self._calibration.time_us(self._measure())
 
     def apportion(self) -> replays.Shares:
         self._say(replays.Apportion())
@@ -115,8 +123,8 @@ class ReplayerClient:
         torch.cuda.synchronize()
         return self._measure()
 
-    def _measure(self, without_own_kernels: bool = False) -> replays.Reading:
-        self._say(replays.Play(without_own_kernels))
+    def _measure(self) -> replays.Reading:
+        self._say(replays.Play())
         return self._expect(replays.Reading)
 
     def _say(self, request: replays.Request, descriptors: Sequence[int] = ()) -> None:
@@ -157,9 +165,10 @@ class Replay:
         """These are known once `own_share` has been asked."""
 
     @property
-    def traffic_floor_us(self) -> float:
-        output_bytes = sum(block.nbytes for block in self._recorded.returned.layout.blocks)
-        return speed_of_light().floor_us(0, self._recorded.input_bytes + output_bytes)
+    def traffic_bytes(self) -> int:
+        return self._recorded.input_bytes + sum(
+            block.nbytes for block in self._recorded.returned.layout.blocks
+        )
 
     def time_us(self) -> float:
         """Replays once, on new inputs, and checks the output."""
@@ -218,8 +227,13 @@ class Replay:
         return time_us
 
     def _play(self, use: str, without_own_kernels: bool = False) -> tuple[Question, object, float]:
+        with self._replayer.preparing(without_own_kernels):
+            self._fill_box(question := self._candidate.ask(self._case, use))
+        time_us = self._replayer.play()
+        return question, self._candidate.transfer.unpack(self._recorded.returned, self._box), time_us
+
+    def _fill_box(self, question: Question) -> None:
         assert self._box is not None
-        question = self._candidate.ask(self._case, use)
         pickled, tensors = flatten_inputs(question.data)
         packed, recorded = packing.pack(tensors, self._memory.device), self._recorded.prepared.arguments
         if packed.layout != recorded.layout:
@@ -228,8 +242,6 @@ class Replay:
             self._doubt = "Some of the task's inputs lie on the host, and change."
         packed.copy_into(self._box.data_ptr(), self._memory)
         self._memory.synchronize()
-        time_us = self._replayer.play(without_own_kernels)
-        return question, self._candidate.transfer.unpack(self._recorded.returned, self._box), time_us
 
     @blaming_the_recorder()
     def _load(self) -> None:
@@ -285,4 +297,4 @@ def _leaving_room() -> Iterator[None]:
     try:
         yield
     except (JudgeOutOfMemory, torch.OutOfMemoryError):
-        raise NotReplayable("The GPU has no room for a second copy of its memory.") from None
+        raise NotReplayable(f"The GPU has {replays.NO_ROOM} of its memory.") from None

@@ -105,7 +105,7 @@ class Timing:
         if self._light is None:
             return Card()
         work = self._problem.work(case.params)
-        return Card(self._light.floor_us(*work) if work else None)
+        return Card(self._light.floor_us(*work) if work else None, self._light.bytes_per_s)
 
     def _sample_end_to_end(self, case: Case, plan: Plan, started_s: float) -> dict[Candidate, list[float]]:
         """These calls also warm the entry up. Without a GPU they are left out, since every sample is one."""
@@ -148,6 +148,7 @@ class Card(NamedTuple):
     """What the device allows, on one case."""
 
     floor_us: float | None = None
+    bytes_per_s: float = math.inf
 
     @property
     def least_us(self) -> float:
@@ -214,7 +215,7 @@ class Series:
             samples_us=tuple(round(time_us, 3) for time_us in self.samples_us),
             end_to_end_samples_us=tuple(round(time_us, 3) for time_us in end_to_end_us),
             floor_us=card.floor_us,
-            traffic_floor_us=self._replay.traffic_floor_us if self._replay else None,
+            traffic_floor_us=1e6 * self._replay.traffic_bytes / card.bytes_per_s if self._replay else None,
             kernels=tuple(self._replay.kernels) if self._replay else (),
         )
 

@@ -47,6 +47,12 @@ class Load(Message, frozen=True):
     """This seeds a model's weights, and tells nothing of the inputs."""
 
 
+class Rehearse(Message, frozen=True):
+    """Has a baseline loaded and warmed up before its job. That job's `Load` then finds the work done."""
+
+    load: Load
+
+
 class Map(Message, frozen=True):
     """Comes with the descriptor of new shared memory, and has no reply."""
 
@@ -180,7 +186,7 @@ class Saved(Message, frozen=True):
     pass
 
 
-Request = Start | Load | Map | Prepare | Go | Repeat | SendTape | Save | Prebuild
+Request = Start | Load | Rehearse | Map | Prepare | Go | Repeat | SendTape | Save | Prebuild
 TapeReply = TapePiece | TapeSent | NoTape | Saved
 Reply = (
     Started

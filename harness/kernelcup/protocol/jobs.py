@@ -54,6 +54,8 @@ class Job(Message, frozen=True, kw_only=True):
     overhead: Overhead | None = None
     """It was measured on this device a short while ago. Without it, the judge measures it."""
     dumps: bool = False
+    precedes_baseline: bool = False
+    """If its entry passes, the baseline's job will follow, with the same seed."""
     unfit_probes: frozenset[str] = frozenset()
     """The task's reference is known to fail on these."""
 

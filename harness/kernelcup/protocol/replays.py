@@ -3,6 +3,8 @@
 from kernelcup.model.profile import KernelUse
 from kernelcup.protocol.calls import Message
 
+NO_ROOM = "no room for a second copy"
+
 
 class Load(Message, frozen=True):
     """Comes with the descriptor of a new box, which holds the tape's saved contents."""
@@ -18,10 +20,14 @@ class Load(Message, frozen=True):
     """For one replay."""
 
 
+class Prepare(Message, frozen=True):
+    """Asks for all that the next replay of the tape needs besides its inputs."""
+
+    without_own_kernels: bool
+
+
 class Play(Message, frozen=True):
     """The box holds new inputs, and is to hold the output. Without a tape, an empty kernel is played."""
-
-    without_own_kernels: bool = False
 
 
 class Apportion(Message, frozen=True):
@@ -50,6 +56,10 @@ class Loaded(Message, frozen=True):
     """The likeliest reason, should a replay be wrong."""
 
 
+class Prepared(Message, frozen=True):
+    pass
+
+
 class Shares(Message, frozen=True):
     own_share: float
     has_other_work: bool
@@ -72,5 +82,5 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Request = Load | Play | Apportion | Count | Unload
-Reply = Loaded | Reading | Shares | Counted | Unloaded | Refused
+Request = Load | Prepare | Play | Apportion | Count | Unload
+Reply = Loaded | Prepared | Reading | Shares | Counted | Unloaded | Refused

@@ -1,4 +1,4 @@
-"""A job's workers and replayers. Until the job begins they run only our code, so they can start early."""
+"""A job's workers and replayers. They can start early, since no entry is loaded before its job."""
 
 import contextlib
 import selectors
@@ -15,6 +15,7 @@ from kernelcup.protocol.worker_client import HEARTBEAT_S, WorkerClient
 from kernelcup.runner.processes import Launcher, Process
 
 WORKER_START_S = 60.0
+REHEARSAL_S = 10.0
 
 
 class Lineup(NamedTuple):
@@ -32,6 +33,7 @@ class Crew:
 
     def __init__(self, launcher: Launcher, lineup: Lineup) -> None:
         self.lineup, self.has_started, self._is_ready = lineup, False, False
+        self._rehearses = False
         self._on_gpu = launcher.device.is_gpu
         task, entries, variables, limits, is_replayed = lineup
         with contextlib.ExitStack() as stack:
@@ -52,22 +54,32 @@ class Crew:
                 selector.register(process.connection, selectors.EVENT_READ)
             return not selector.select(0)
 
-    def start(self) -> None:
-        """Has each process make its CUDA context, and does not wait for that."""
-        if not self.has_started:
-            self.has_started = True
-            start = calls.Start(self._on_gpu, records=self.lineup.is_replayed)
-            orders = [start] * len(self.workers) + [replays.Play()] * len(self.replayers)
-            for process, order in zip(self.processes, orders, strict=True):
-                # The answer that fails to come says the same.
-                with contextlib.suppress(ChannelClosed):
-                    Channel(process.connection, object).send(order)
+    @property
+    def has_run_a_callers_code(self) -> bool:
+        return self._rehearses and self.lineup.task.is_untrusted
+
+    def start(self, rehearsal_seed: int | None = None) -> None:
+        """Has each process make its CUDA context, and does not wait for that.
+
+        With a seed for its weights, the entry, which must be the task's baseline, is rehearsed too.
+        """
+        if self.has_started:
+            return
+        self.has_started, self._rehearses = True, rehearsal_seed is not None
+        for worker, entry in zip(self.workers, self.lineup.entries, strict=True):
+            _say(worker.process, calls.Start(self._on_gpu, records=self.lineup.is_replayed))
+            if rehearsal_seed is not None:
+                _say(
+                    worker.process, calls.Rehearse(calls.Load(entry, self.lineup.task.files, rehearsal_seed))
+                )
+        for replayer in self.replayers:
+            _say(replayer, replays.Play())
 
     def await_start(self, check: Callable[[], None]) -> None:
         """Raises `Rejection` if a process could not start."""
         if self.has_started and not self._is_ready:
             for worker in self.workers:
-                _await_worker(worker.process, check)
+                _await_worker(worker.process, self._rehearses, check)
             for replayer in self.replayers:
                 _await_replayer(replayer, check)
             self._is_ready = True
@@ -82,7 +94,13 @@ class Crew:
         self._stack.close()
 
 
-def _await_worker(worker: Process, check: Callable[[], None]) -> None:
+def _say(process: Process, message: calls.Message) -> None:
+    # The answer that fails to come says the same.
+    with contextlib.suppress(ChannelClosed):
+        Channel(process.connection, object).send(message, timeout_s=WORKER_START_S)
+
+
+def _await_worker(worker: Process, rehearses: bool, check: Callable[[], None]) -> None:
     client = WorkerClient(worker.connection, WORKER_START_S, WORKER_START_S, lambda building: check())
     try:
         reason = client.expect(calls.Started).cannot_record
@@ -92,6 +110,9 @@ def _await_worker(worker: Process, check: Callable[[], None]) -> None:
         raise Rejection(Cause.JUDGE_FAILED, message) from None
     if reason:
         raise Rejection(Cause.MACHINE_FAILED, f"No call can be recorded: {reason}.")
+    if rehearses:
+        client.suspend_deadlines(REHEARSAL_S)
+        client.expect(calls.Loaded)
 
 
 def _await_replayer(replayer: Process, check: Callable[[], None]) -> None:

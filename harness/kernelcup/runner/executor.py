@@ -7,25 +7,24 @@ import contextlib
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from msgspec.structs import replace
 
 from kernelcup.diagnosis.endings import lost_worker, minding_the_disk
 from kernelcup.model.entry import Entry
-from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause, Rejection
-from kernelcup.model.options import Choices, Limits, Request
+from kernelcup.model.options import Choices, Limits
 from kernelcup.model.run import Environment, TimingMethod, Verdict
 from kernelcup.model.task import Case, Task
 from kernelcup.protocol import jobs
 from kernelcup.results.scoring import JobReport
 from kernelcup.runner import self_test
-from kernelcup.runner.baselines import BaselineTimes, baseline_limits
+from kernelcup.runner.baselines import BaselineTimes
 from kernelcup.runner.crews import Crew, Lineup
 from kernelcup.runner.devices import Conditions, driver_version, reserved
-from kernelcup.runner.head_starts import HeadStarts
+from kernelcup.runner.head_starts import HeadStarts, Waiting
 from kernelcup.runner.judges import Caller, WarmJudges
 from kernelcup.runner.processes import LAST_WORDS_S, Launcher, environment_for, memory_limit_bytes
 
@@ -38,25 +37,18 @@ CALIBRATION_LIFETIME_S = 600.0
 class Executor:
     """Only the thread of its device's queue may use it."""
 
-    def __init__(self, launcher: Launcher, waiting: Callable[[], list[Request]] | None = None) -> None:
-        """Given `waiting`, which lists the requests that come next, it gives their jobs a head start."""
+    def __init__(self, launcher: Launcher, waiting: Waiting | None = None) -> None:
         self.device = launcher.device
-        self._launcher, self._waiting = launcher, waiting
+        self._launcher = launcher
         self._judges = WarmJudges(launcher)
-        self._head_starts = HeadStarts(launcher, self._judges)
-        self._can_replay = self.device.is_gpu
+        self.head_starts = HeadStarts(launcher, self._judges, waiting)
         self._overhead: jobs.Overhead | None = None
         self._overhead_expires = 0.0
         self._unfit_probes: dict[str, frozenset[str]] = {}
 
     def close(self) -> None:
-        self._head_starts.close()
+        self.head_starts.close()
         self._judges.close()
-
-    def forget(self, request: Request) -> None:
-        """Ends what was started for a request, if it has not been used."""
-        if lineup := self._lineup_of(request):
-            self._head_starts.forget(lineup)
 
     def timing_method(self, caller: Caller) -> tuple[TimingMethod, str | None]:
         """How this device times a case, and, for a GPU that cannot replay, why not."""
@@ -75,7 +67,7 @@ class Executor:
         if not self.device.is_gpu:
             return "clock", None
         obstacle = self._self_test().obstacle(replay_entry)
-        self._can_replay = not obstacle
+        self.head_starts.can_replay = not obstacle
         return "clock" if obstacle else "replay", obstacle
 
     def consult(
@@ -104,11 +96,15 @@ class Executor:
             if is_timed and any(case.kind == "benchmark" for case in cases):
                 method, obstacle = self.timing_method(caller)
                 job = replace(job, method=method, cannot_replay=obstacle)
+                job = replace(job, precedes_baseline=self._lacks_baseline(task, job))
         except Rejection as rejection:
             return self._unjudged(job, rejection)
         while True:
             job = replace(job, unfit_probes=self._unfit_probes.get(task.version, frozenset()))
             report = self._carry_out(task, job, choices, limits, caller, dump_files)
+            if self.head_starts.may_have_crowded(report.finished) and not job.dumps:
+                with self.head_starts.suspended():
+                    report = self._carry_out(task, job, choices, limits, caller)
             if report.finished.unfit_probe is None:
                 break
             self._unfit_probes[task.version] = job.unfit_probes | {report.finished.unfit_probe}
@@ -135,6 +131,12 @@ class Executor:
             build_timeout_s=limits.build_timeout_s,
         )
 
+    def _lacks_baseline(self, task: Task, job: jobs.Job) -> bool:
+        if task.baseline is None or job.purpose not in ("score", "repeat"):
+            return False
+        known = BaselineTimes(task, replace(self._environment(), timing_method=job.method))
+        return any(case.kind == "benchmark" and not known.get(case.params) for case in job.cases)
+
     def _carry_out(
         self,
         task: Task,
@@ -148,7 +150,7 @@ class Executor:
             job = replace(job, overhead=self._overhead)
         lineup = Lineup(task, job.entries, choices.variables, limits, job.method == "replay")
         try:
-            with _blaming_the_machine(), contextlib.closing(self._head_starts.take(lineup)) as crew:
+            with _blaming_the_machine(), contextlib.closing(self.head_starts.take(lineup)) as crew:
                 patience_s = max(job.timeout_s, task.timeout_s(choices.mode))
                 return self._finish(crew, self._measure(crew, job, patience_s, caller, dump_files), limits)
         except Rejection as rejection:
@@ -159,14 +161,14 @@ class Executor:
     ) -> JobReport:
         def on_progress(progress: jobs.Progress) -> None:
             if progress.stage == "timing":
-                conditions.look(len(self._judges) + len(children) + self._head_starts.context_count)
+                conditions.look(len(self._judges) + len(children) + self.head_starts.context_count)
             caller.on_progress(replace(progress, stage="baseline") if job.purpose == "baseline" else progress)
 
         def on_lull(begins: bool) -> None:
             if begins:
-                self._head_starts.begin(self._coming(crew.lineup, job))
+                self.head_starts.begin(crew.lineup, job)
             else:
-                self._head_starts.settle()
+                self.head_starts.settle()
 
         children, conditions, environment = crew.processes, Conditions(self.device), self._environment()
         with self._holding_the_card(caller), contextlib.ExitStack() as ending:
@@ -187,30 +189,6 @@ class Executor:
         outputs = [worker.process.end().output for worker in crew.workers]
         environment = replace(environment, **conditions.summary())
         return JobReport(job, finished, outputs, environment, self.device.is_gpu, time.monotonic() - started)
-
-    def _coming(self, present: Lineup, job: jobs.Job) -> list[Lineup]:
-        """The jobs that will probably follow: this one's baseline, and those of the waiting requests."""
-        if self._waiting is None:
-            return []
-        task, coming = present.task, [self._lineup_of(request) for request in self._waiting()]
-        if task.baseline and job.method and job.purpose in ("score", "repeat"):
-            known = BaselineTimes(task, replace(self._environment(), timing_method=job.method))
-            if any(case.kind == "benchmark" and not known.get(case.params) for case in job.cases):
-                limits = baseline_limits(task, present.limits)
-                coming.insert(0, Lineup(task, [task.baseline], {}, limits, present.is_replayed))
-        # The same entry would find its build folder taken, and would have to build again.
-        digests = [entry.digest for entry in present.entries]
-        return [lineup for lineup in coming if lineup and lineup.entries[0].digest not in digests]
-
-    def _lineup_of(self, request: Request) -> Lineup | None:
-        task, submission, choices, limits = request
-        # A variable can make the driver load an entry's code, which must not run before the entry's turn.
-        if task.unsupported or choices.variables:
-            return None
-        with contextlib.suppress(InputError):
-            is_timed = any(case.kind == "benchmark" for case in choices.cases(task, self.device.is_gpu))
-            return Lineup(task, [submission.entry], {}, limits, is_timed and self._can_replay)
-        return None
 
     def _finish(self, crew: Crew, report: JobReport, limits: Limits) -> JobReport:
         """Adds what only the runner knows: how a worker ended, and the state of its folder."""
@@ -261,7 +239,7 @@ class Executor:
             finally:
                 # A judge that was left halfway may still be using the GPU.
                 self._judges.drop()
-                self._head_starts.settle()
+                self.head_starts.settle()
 
 
 @contextlib.contextmanager

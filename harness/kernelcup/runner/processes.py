@@ -42,6 +42,10 @@ from kernelcup.sandbox.fork_server import serve
 serve(int(sys.argv[1]))
 os._exit(0)
 """
+# Half of the time in which a context is made and ended goes to its queues on the card, eight for kernels and
+# eight for copies. A judge needs one of each. An entry's kernels keep all eight, which its streams may use.
+JUDGE_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
+ENTRY_QUEUES = {"CUDA_DEVICE_MAX_COPY_CONNECTIONS": "2"}
 # From Hopper on, a card's best instructions, such as wgmma, exist only in the target with an `a`.
 FIRST_SPECIFIC_CAPABILITY = (9, 0)
 # Freeing tens of gigabytes of a GPU's memory takes seconds.
@@ -161,7 +165,11 @@ class Launcher:
     def judge(self, task: Task, limits: Limits) -> Child:
         most_bytes = memory_limit_bytes(limits) if task.is_untrusted else psutil.virtual_memory().available
         spawn = Spawn(
-            role="judge", memory_limit_bytes=most_bytes, readable=task.data_folders, hidden=self._hidden
+            role="judge",
+            memory_limit_bytes=most_bytes,
+            readable=task.data_folders,
+            hidden=self._hidden,
+            variables=JUDGE_QUEUES,
         )
         return self._spawn(spawn)
 
@@ -232,6 +240,7 @@ def environment_for(device: Device) -> dict[str, str]:
         environment[name] = os.pathsep.join(str(Path(folder).absolute()) for folder in folders)
     environment |= FIXED_VARIABLES | {"CUDA_VISIBLE_DEVICES": device.uuid or ""}
     if device.capability:
+        environment |= ENTRY_QUEUES
         # The architecture is named, so that a prebuild without the GPU builds the same thing.
         architecture = "{}.{}".format(*device.capability) + "a" * (
             device.capability >= FIRST_SPECIFIC_CAPABILITY

@@ -50,7 +50,11 @@ class DeviceQueue:
         return len(self._unfinished)
 
     def add(
-        self, work: Work[Result], on_progress: OnProgress, request: Request | None = None
+        self,
+        work: Work[Result],
+        on_progress: OnProgress,
+        request: Request | None = None,
+        is_of_many: bool = False,
     ) -> Future[Result]:
         """The future stays pending while its work goes on, so that `cancel` stops that too.
 
@@ -72,6 +76,9 @@ class DeviceQueue:
             if request and self.builders and self._unfinished:
                 self._builders.submit(self._build_first, request, self._outline(request), caller, line_up)
             else:
+                # The others could not be built before this one had ended, if their outline stood behind it.
+                if request and self.builders and is_of_many:
+                    self._outline(request)
                 line_up()
             self._unfinished.add(future)
         return future
@@ -102,7 +109,7 @@ class DeviceQueue:
         except BaseException as error:
             deliver = functools.partial(future.set_exception, error)
         if request:
-            self._executor.forget(request)
+            self._executor.head_starts.forget(request)
         # First, so that a caller who sends the next entry at once finds the queue empty.
         with self._lock:
             self._unfinished.discard(future)

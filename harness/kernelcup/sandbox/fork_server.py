@@ -23,6 +23,7 @@ import torch
 import triton
 from triton.runtime.cache import triton_key
 
+from kernelcup.building.extensions import compile_extension_builder
 from kernelcup.cuda.replay import main as replayer
 from kernelcup.judge import main as judge
 from kernelcup.model import VERSION
@@ -67,6 +68,7 @@ def _launch(channel: Channel[Spawn], spawn: Spawn, sandbox: Sandbox) -> None:
 def _prepare() -> None:
     for name in PRELOADED:
         importlib.import_module(name)
+    compile_extension_builder()
     # The OpenMP of conda's torch would leave this file behind, since this process ends by being killed.
     Path(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}").unlink(missing_ok=True)
     # Every child would otherwise search these folders for itself.
@@ -75,6 +77,8 @@ def _prepare() -> None:
     if os.environ["CUDA_VISIBLE_DEVICES"]:
         # Triton imports this at a process's first launch.
         importlib.import_module("triton.experimental.gluon.nvidia.hopper")
+        # NumPy imports this when the recorder first sorts pointers.
+        importlib.import_module("numpy.ma")
         # This hashes all of Triton, which takes most of a second, and remembers the result.
         triton_key()
         # The driver makes this device on first use, which it cannot do from inside the sandbox.

@@ -55,7 +55,9 @@ class LocalPool:
             raise InputError(f"This machine cannot judge. {rejection} Try `doctor`.") from None
 
     def submit(self, request: Request) -> Future[Run]:
-        return min(self._queues, key=len).add(partial(_judge, request), lambda progress: None, request)
+        return min(self._queues, key=len).add(
+            partial(_judge, request), lambda progress: None, request, is_of_many=True
+        )
 
 
 def _timer(executor: Executor, caller: Caller) -> Timer:

@@ -1,9 +1,11 @@
 """Memory that two processes map, on the GPU or on the host."""
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
 import os
+from collections.abc import Iterator
 from typing import Protocol
 
 import torch
@@ -34,6 +36,9 @@ class Memory(Protocol):
 
     def release_cached(self) -> None:
         """Gives back what the allocator has kept from a large case, for the other process to use."""
+
+    def limited_to(self, share: float) -> contextlib.AbstractContextManager[None]:
+        """Lets torch allocate only that share of a card, and raises if that was ever too little."""
 
 
 def whole_pages(nbytes: int) -> int:
@@ -73,6 +78,9 @@ class HostMemory:
     def release_cached(self) -> None:
         pass
 
+    def limited_to(self, share: float) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
 
 class GpuMemory:
     device = torch.device("cuda", 0)
@@ -102,3 +110,14 @@ class GpuMemory:
     def release_cached(self) -> None:
         if torch.cuda.memory_reserved() > self.WORTH_RELEASING_BYTES:
             torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def limited_to(self, share: float) -> Iterator[None]:
+        torch.cuda.set_per_process_memory_fraction(share)
+        yield
+        # torch would have caught this itself, and settled for good on a slower kernel with less workspace.
+        if torch.cuda.memory_stats()["num_ooms"]:
+            raise torch.OutOfMemoryError("The share of the card's memory was too small.")
+        self.synchronize()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1.0)

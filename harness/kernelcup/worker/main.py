@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,6 +29,8 @@ from kernelcup.worker.prebuild import prebuild
 from kernelcup.worker.tracing import trace_on_cpu, trace_on_gpu
 
 SPIN_S = 0.05
+# Of the card's memory. An entry is being tested meanwhile.
+REHEARSAL_SHARE = 1 / 16
 
 
 def serve(connection: socket.socket, home: Path) -> None:
@@ -70,11 +73,11 @@ class Worker:
         self._channel, self._on_gpu = channel, start.on_gpu
         self._task_folder, self._sources = task_folder, sources
         self._skipped = skip_addresses() if start.records else None
-        # The driver makes one context at a time, so this costs nothing while the replayer gets its own.
         extensions.import_extension_builder()
         self._memory = open_memory(start.on_gpu)
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._kernel: Kernel = _echo
+        self._latest: tuple[calls.Load, Kernel] | None = None
         self._observer = Observer(self._memory, sources, channel.send)
         self._trace: list[Activity] = []
         self._kept: object = None
@@ -110,7 +113,11 @@ class Worker:
             case calls.Map():
                 self._map(request)
             case calls.Load():
-                self._load(request)
+                self._kernel = self._loaded(request)
+                sums = adapter.weight_sums() if (adapter := task_adapter()) else []
+                self._channel.send(calls.Loaded(sums[: calls.MAX_WEIGHTS]))
+            case calls.Rehearse():
+                self._rehearse(request.load)
             case calls.Prepare():
                 self._call(request)
             case calls.Repeat():
@@ -137,15 +144,25 @@ class Worker:
         self._boxes[request.box] = self._memory.map(descriptor, request.nbytes)
         os.close(descriptor)
 
-    def _load(self, request: calls.Load) -> None:
-        _install(request, self._task_folder, self._sources, self._channel, self._observer.on_built)
-        self._observer.install_stand_ins(self.is_debugged)
-        self._kernel = load_kernel(
-            request.entry, self._sources, can_build_cuda=self._on_gpu, model_seed=request.model_seed
-        )
-        self._memory.synchronize()
-        adapter = task_adapter()
-        self._channel.send(calls.Loaded(adapter.weight_sums()[: calls.MAX_WEIGHTS] if adapter else []))
+    def _loaded(self, request: calls.Load) -> Kernel:
+        if self._latest is None:
+            _install(request, self._task_folder, self._sources, self._channel, self._observer.on_built)
+            self._observer.install_stand_ins(self.is_debugged)
+        # A baseline that was rehearsed during another run has that run's weights.
+        if self._latest is None or self._latest[0] != request:
+            kernel = load_kernel(
+                request.entry, self._sources, can_build_cuda=self._on_gpu, model_seed=request.model_seed
+            )
+            self._memory.synchronize()
+            self._latest = request, kernel
+        return self._latest[1]
+
+    def _rehearse(self, load: calls.Load) -> None:
+        with self._memory.limited_to(REHEARSAL_SHARE):
+            self._loaded(load)
+            adapter: Any = task_adapter()
+            adapter.rehearse(self._memory.device.type)
+        self._channel.send(calls.Loaded())
 
     def _call(self, request: calls.Prepare) -> None:
         if request.starts_case:

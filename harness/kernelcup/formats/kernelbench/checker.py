@@ -21,6 +21,10 @@ Kernel = Callable[[Inputs], Any]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # Two draws of the same weights add up to the same within this share of their norm, in any order.
 WEIGHT_SUM_TOLERANCE = 1e-3
+# A larger model is built again for its baseline, rather than held twice.
+MOST_SPARE_BYTES = 1 << 30
+# A call on larger inputs would seldom fit in the memory that a rehearsal gets.
+MOST_REHEARSED_BYTES = 512 << 20
 
 
 class ModelProblem:
@@ -34,6 +38,7 @@ class ModelProblem:
         self._module = importlib.import_module(PROBLEM_MODULE)
         self._seed, self._device = 0, "cpu"
         self._model: Any = None
+        self._unused: Any = None
         self.check_implementation = ToleranceCheck(
             self.ref_kernel,
             lambda data, got, expected: match_outputs(got, expected, tolerance),
@@ -53,6 +58,12 @@ class ModelProblem:
             return None
         self._model = self._build(model_class, seed, device)
         return _as_kernel(self._model)
+
+    def rehearse(self, device: str) -> None:
+        """A first call loads the libraries' kernels. It is a copy's, since a model may keep state."""
+        data = self.generate_input(device)
+        if sum(getattr(value, "nbytes", 0) for value in data) <= MOST_REHEARSED_BYTES:
+            _as_kernel(copy.deepcopy(self._model))(data)
 
     def inputs_without_memory(self) -> Inputs:
         return self.generate_input(device="meta")
@@ -94,13 +105,18 @@ class ModelProblem:
         return model
 
     def begin_run(self, seed: int, device: str) -> None:
-        if (seed, device) != (self._seed, self._device):
-            self._seed, self._device, self._model = seed, device, None
+        """A run's baseline begins again with the same seed, and must meet a model that was never called."""
+        if (seed, device) == (self._seed, self._device) and self._unused is not None:
+            self._model, self._unused = self._unused, None
+            return
+        self._seed, self._device, self._model, self._unused = seed, device, None, None
         self._built()
+        if sum(weight.nbytes for _, weight in self._weights()) <= MOST_SPARE_BYTES:
+            self._unused = copy.deepcopy(self._model)
 
     def end_run(self) -> None:
         """Frees the weights, since a judge stays warm while other tasks use the card."""
-        self._model = None
+        self._model = self._unused = None
 
     def generate_input(self, device: str) -> Inputs:
         """The judge has seeded the global generators."""
