@@ -145,8 +145,8 @@ def test_a_callers_baseline_ends_before_another_task_is_judged(eager):
     assert seen and not any(seen)
 
 
-def test_an_entry_that_runs_out_of_memory_beside_waiting_ones_is_judged_again_alone(eager, events):
-    greedy = "import torch\nraise torch.OutOfMemoryError('CUDA out of memory')  # greedy"
-    futures = lined_up(eager, [greedy, f"{GOOD}# next"], options=TEST)
-    assert [future.result(120).verdict for future in futures] == ["out_of_memory", "accepted"]
+def test_a_job_that_runs_out_of_memory_beside_waiting_ones_is_done_again_alone(eager, events):
+    greedy = PROBLEM.replace("return x * 2 + 1", "raise MemoryError")
+    futures = lined_up(eager, [f"{FALLBACK}# greedy", f"{FALLBACK}# next"], options=TEST, reference=greedy)
+    assert [future.result(120).cause for future in futures] == ["case_too_large"] * 2
     assert [who for who, event in events if event == "starts"][1:] == ["greedy", "next", "greedy", "next"]
