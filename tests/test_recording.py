@@ -101,7 +101,8 @@ class Bench:
             request = replays.Load(msgspec.msgpack.encode(self.tape), PAGE_BYTES, NBYTES, [NBYTES], [0], 1.0)
             self.player = Player(Context(HeldRange()), request, GPU.share(self._box))
         self._box[:NBYTES].view("i4")[:] = x
-        self.reading = self.player.play(without_own_kernels=False)
+        self.player.prepare(without_own_kernels=False)
+        self.reading = self.player.play()
         first, *self.nodes, last = GPU.launched_graphs[-1]
         assert (first.name, last.name) == ("stamp", "stamp")
         self.before_the_last_stamp = sorted(map(self.nodes.index, last.after))
@@ -426,7 +427,7 @@ def test_each_kernel_is_described_and_the_longest_comes_first():
     bench.replay([1, 0, 0, 0])
     first, second = map(msgspec.structs.astuple, bench.player.shares().kernels)
     # Four blocks fit, and each takes four whole warps of the 64.
-    assert first == ("twice()", True, 2, 2.0, 132, 100, 40, 16, 48 << 10, 0.25, 0.25)
+    assert first == ("twice()", True, 2, 2.0, 132, 100, 40, 16, 48 << 10, 0.25, 0.25, None)
     assert second[:4] == ("once", True, 1, 1.0)
 
 
