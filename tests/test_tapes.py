@@ -168,6 +168,8 @@ def test_a_cubin_names_its_kernels_and_the_variables_that_the_host_may_set():
 
 
 class ScriptedReplay:
+    traffic_bytes, kernels = 0, ()
+
     def __init__(self, times_us):
         self.times_us = iter(times_us)
 
@@ -175,6 +177,9 @@ class ScriptedReplay:
         if (time_us := next(self.times_us)) is None:
             raise NotReplayable("It was wrong.")
         return time_us
+
+    def own_share(self):
+        return None
 
     def close(self):
         pass
