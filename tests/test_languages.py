@@ -49,8 +49,11 @@ def test_a_package_that_does_not_fit_this_torch_is_the_machines_fault(monkeypatc
 @pytest.mark.parametrize(
     ("words", "wanted"),
     [
-        ("'tileiras' compiler not found, make sure it is available", "cuda-tile[tileiras]"),
-        ("tileiras: for the --gpu-name option: Cannot find option named 'sm_90'!", "another GPU"),
+        ("'tileiras' compiler not found, make sure it is available", "nvidia-cuda-tileiras"),
+        (
+            "tileiras: for the --gpu-name option: Cannot find option named 'sm_90'!",
+            "a later nvidia-cuda-tileiras",
+        ),
     ],
 )
 def test_a_compiler_that_is_missing_or_does_not_know_the_card_is_named(tmp_path, words, wanted):

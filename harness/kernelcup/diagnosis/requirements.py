@@ -48,13 +48,14 @@ _NATIVE_REFUSAL = re.compile(
 WRONG_ARCHITECTURE = re.compile(
     r"no kernel image is available|not supported on \.target|requires \.target|Unsupported gpu architecture"
     r"|CUBLAS_STATUS_(NOT_SUPPORTED|ARCH_MISMATCH)|not supported in this architecture"
-    r"|invalid device function|expects arch to be|is not supported on sm_|Cannot find option named 'sm_"
+    r"|invalid device function|expects arch to be|is not supported on sm_"
     r"|requires? .{0,30}(compute capability|sm_?\d\d|Blackwell|Hopper)|invalid device ordinal",
     re.I,
 )
-# cuTile and TileLang begin their errors with these words when they find no compiler.
+# cuTile and TileLang say these words when they find no compiler, or one that does not know the card.
 _MISSING_TOOLS = {
-    "'tileiras' compiler not found": "cuTile's compiler: pip install 'cuda-tile[tileiras]'",
+    "'tileiras' compiler not found": "cuTile's compiler: pip install 'nvidia-cuda-tileiras>=13.3'",
+    "--gpu-name option: Cannot find": "a later nvidia-cuda-tileiras, nvidia-cuda-nvcc and nvidia-nvvm",
     "Failed to automatically detect CUDA installation": "nvcc: put it on PATH, or set CUDA_HOME",
 }
 _NATIVE_CHECK = re.compile(r'(?:TORCH_CHECK|AT_ASSERTM)\([^;"]*(?:is_cuda\(\)|kCUDA)[^;"]*(?:"(.*?)")?')
@@ -74,7 +75,7 @@ def unmet_need(error: BaseException, folder: Path, on_gpu: bool) -> Need | None:
         if is_raised_on_purpose(link, folder):
             continue
         for words, tool in _MISSING_TOOLS.items():
-            if on_gpu and str(link).startswith(words):
+            if on_gpu and words in str(link):
                 return Need(Cause.MISSING_SOFTWARE, tool)
         if on_gpu and any(WRONG_ARCHITECTURE.search(line) for line in _unquoted_lines(link)):
             return ANOTHER_GPU

@@ -48,7 +48,7 @@ class Cubin:
     def _is_relocated(self, symbol: Any) -> bool:
         is_list = numpy.isin(self._sections["type"], (RELOCATIONS, RELOCATIONS_WITH_ADDEND))
         for section in self._sections[is_list & (self._sections["info"] == symbol["section"])]:
-            offsets = numpy.frombuffer(self._bytes_of(section), "<u8")[:: section["entry_size"] // 8]
+            offsets = numpy.frombuffer(self._bytes_of(section), "<u8")[:: int(section["entry_size"]) // 8]
             if ((offsets >= symbol["value"]) & (offsets < symbol["value"] + symbol["size"])).any():
                 return True
         return False
