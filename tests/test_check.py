@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.functional import silu
 
 from kernelcup import InputError, Options, check
+from kernelcup.formats.functions import calls, trials
 from support import DEVICES
 
 # All share one warm judge.
@@ -137,8 +138,8 @@ def test_a_right_triton_kernel_passes_every_trial(device):
     run = tested(fused, cases=ONE | {"dtype": torch.bfloat16}, device=device)
     run.raise_if_rejected()
     huge = ["over 2**31 elements"] * (device == "cuda")
-    trials = [None, "rows apart", "transposed", "odd size", "odd size", *huge]
-    assert [case.params.get("try") for case in run.tests] == trials
+    tried = [None, "rows apart", "transposed", "odd size", "odd size", *huge]
+    assert [case.params.get("try") for case in run.tests] == tried
     assert any("2**31" in note and "takes a GPU" in note for note in run.notes) == (device == "cpu")
 
 
@@ -150,17 +151,17 @@ def test_ignored_strides_are_found_unless_declared():
 
 
 @pytest.mark.parametrize(
-    ("inputs", "cases", "trials"),
+    ("inputs", "cases", "failing"),
     [(pair, ONE, ["odd size"] * 2), (lambda: pair(8, 128), None, ["odd shapes"])],
 )
-def test_a_dropped_tail_is_found(inputs, cases, trials):
+def test_a_dropped_tail_is_found(inputs, cases, failing):
     def whole_tiles(gate, up):
         out, end = torch.zeros(gate.numel()), gate.numel() // 256 * 256
         out[:end] = swiglu(gate, up).flatten()[:end]
         return out.view(gate.shape)
 
     run = tested(whole_tiles, inputs=inputs, cases=cases)
-    assert failed_trials(run) == trials and "Mask the last tile" in run.message
+    assert failed_trials(run) == failing and "Mask the last tile" in run.message
 
 
 def test_a_size_that_nobody_asked_for_may_be_refused():
@@ -254,6 +255,51 @@ def test_fused_attention_passes_against_a_reference_whose_gradient_a_probe_spoil
         return naive(q.float(), k.float(), v.float()).to(q.dtype)
 
     check(fused_attention, naive, inputs, Options(mode="test", seed=1), backward=True).raise_if_rejected()
+
+
+def test_a_probe_holds_a_gradient_to_a_clamp_but_not_to_a_saturated_softmax():
+    class Softmax(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(y := x.softmax(-1))
+            return y
+
+        @staticmethod
+        def backward(context, incoming):
+            (y,) = context.saved_tensors
+            return y * (incoming - (incoming * y).sum(-1, keepdim=True))
+
+    def inputs(rows):
+        return torch.randn(rows, 256, dtype=torch.bfloat16)
+
+    def clamped_on_the_way_forward(x):
+        return x.clamp(max=7).detach() + (x - x.detach())
+
+    settings = {"options": Options(mode="test", seed=1), "backward": True, "device": "cpu"}
+    cases = {"rows": range(1, 8)}
+    check(Softmax.apply, lambda x: x.softmax(-1), inputs, cases=cases, **settings).raise_if_rejected()
+    run = check(clamped_on_the_way_forward, lambda x: x.clamp(max=7), inputs, cases={"rows": 4}, **settings)
+    assert run.cause == "different_function" and "the gradient of x" in run.message
+
+
+@pytest.mark.parametrize(
+    ("reference", "repeated"),
+    [(lambda x, w: x @ w, ("x", "grad_output")), (lambda x, w: (x * w).mean(), ("x", "w"))],
+)
+def test_the_end_of_a_huge_answer_follows_from_a_small_one(monkeypatch, reference, repeated):
+    monkeypatch.setattr(trials, "INT32_ELEMENTS", 1000)
+    tensors = {"x": torch.randn(8, 8), "w": torch.randn(8, 8)}
+    tensors["grad_output"] = torch.randn_like(reference(**tensors))
+    call = calls.Call({}, (calls.Slot("x"), calls.Slot("w")), {}, tensors, differentiated=("x", "w"))
+
+    def answer(call):
+        return calls.bind(calls.Subject(reference), call)()
+
+    repetition = trials.repetition_for(call, answer)
+    assert (repetition.repeated, repetition.times) == (repeated, 17)
+    ends = calls.last_blocks(answer(calls.repeated(call, repeated, repetition.times)), repetition)
+    assert "the gradient of x" in ends
+    torch.testing.assert_close(ends, {name: answer(call)[name] for name in ends})
 
 
 def test_a_few_quantised_values_may_round_the_other_way():

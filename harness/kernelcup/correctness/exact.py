@@ -24,10 +24,10 @@ from kernelcup.correctness.answers import (
 )
 from kernelcup.correctness.dispatching import Interception
 from kernelcup.correctness.match import Match, Reference, ToleranceCheck
-from kernelcup.correctness.probes import UnfitProbe
+from kernelcup.correctness.probes import UnfitProbe, measurements_in
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.model.task import Params
-from kernelcup.tensors.inputs import flatten_inputs, restore_inputs
+from kernelcup.tensors.inputs import flatten_inputs, restore_inputs, set_seed
 
 # A cast to fp8 or below is part of a problem's meaning, and stays.
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -35,6 +35,10 @@ NARROW = (torch.float16, torch.bfloat16, torch.float32)
 MOST_SHARE_OF_MEMORY = 1 / 16
 # On a probe, any kernel may err by this share of the answer's size, as TF32 or a fast tanh does.
 LEAST_ALLOWANCE = 1e-3
+# One rounding moves most answers by 1% of their size, and a saturated softmax by 30% or more.
+ILL_CONDITIONED = 1 / 10
+# Half of all roundings move the two largest inputs of a softmax alike, and so show nothing.
+SHAKES = 12
 
 
 class Draw(NamedTuple):
@@ -156,6 +160,21 @@ class Question:
         answers = parts_of(self.expected), self._in_bf16 or {}
         errors = [gap(answer[name], exact[name]).rms for answer in answers if name in answer]
         return max(self.least_allowance(name), *(2 * error for error in errors if math.isfinite(error)), 0.0)
+
+    def is_ill_conditioned(self, name: str) -> bool:
+        """Whether one rounding of the inputs to bf16 moves a part so far that sound kernels differ on it."""
+        part = parts_of(self.expected)[name]
+        answers = filter(
+            None, (self._attempt(functools.partial(self._ask_shaken, seed)) for seed in range(SHAKES))
+        )
+        return any(gap(answer[name], part).rms >= ILL_CONDITIONED * size_of(part) for answer in answers)
+
+    def _ask_shaken(self, seed: int) -> Any:
+        data = self.subject.generate(self.draw)
+        set_seed(seed)
+        for tensor in measurements_in(data):
+            tensor.addcmul_(tensor, torch.randn_like(tensor).sign_(), value=torch.finfo(torch.bfloat16).eps)
+        return self.arranged(self.subject.spare_reference()(data))
 
     @functools.cached_property
     def _in_bf16(self) -> Parts | None:

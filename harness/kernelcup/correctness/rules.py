@@ -175,6 +175,9 @@ def same_function(question: Question, got: Any) -> Match:
             if error <= allowed:
                 break
         else:
+            may_cancel = question.subject.tolerance and question.subject.tolerance.cancels(name)
+            if may_cancel and math.isfinite(error) and question.is_ill_conditioned(name):
+                continue
             size = size_of(right)
             how_far = (
                 f"Its RMS error is {error:.3g} in an answer of size {size:.3g}, and may be {allowed:.3g}."

@@ -65,6 +65,7 @@ class FunctionProblem:
             compare,
             arrange=lambda call, answer: Named(answer) if isinstance(answer, dict) else answer,
             advice_on_noise=" (a module's `eval()` turns dropout off)",
+            cancels=lambda name: name.startswith(gradient_name("")),
         )
 
     def generate_input(self, seed: int, **params: Any) -> Call:

@@ -1,5 +1,6 @@
 """Turns the inputs of a case into those of a trial, on which the usual bugs of kernels show."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -49,10 +50,8 @@ def trimmed(call: Call) -> Call:
     return replace(call, tensors=call.tensors | {name: one_short(tensor) for name, tensor in inputs.items()})
 
 
-def repetition_for(
-    call: Call, reference: Callable[[Call], Answer], least: int = INT32_ELEMENTS
-) -> Repetition:
-    """Finds how to repeat the inputs so that a whole block of a tensor lies beyond `least` elements.
+def repetition_for(call: Call, reference: Callable[[Call], Answer]) -> Repetition:
+    """Finds how to repeat the inputs so that a whole block of a tensor lies beyond an offset in int32.
 
     The reference could hardly run on that beside the entry. So it runs on two blocks, and shows whether its
     answer for the last one follows from its answer for one alone.
@@ -66,9 +65,10 @@ def repetition_for(
             if is_out_of_memory(error):
                 raise
             continue
-        if parts := _predictable_parts(small, double):
+        # An incoming gradient that no longer fits the output gives no gradients.
+        if small.keys() == double.keys() and (parts := _predictable_parts(small, double)):
             blocks = [call.tensors[name] for name in names] + [small[n] for n in parts if parts[n][0]]
-            return Repetition(-(-least // max(block.numel() for block in blocks)) + 1, names, parts)
+            return Repetition(math.ceil(INT32_ELEMENTS / max(map(torch.numel, blocks))) + 1, names, parts)
     raise Rejection(Cause.DECLINED, "The inputs cannot be repeated along their first axis.")
 
 
