@@ -110,10 +110,15 @@ def test_a_baseline_starts_during_its_entry_and_once_for_all_wrong_replies(eager
 
 
 def test_a_process_that_dies_while_it_waits_is_not_its_entrys_fault(eager, events):
-    others = workers()
-    slow, waiting = lined_up(eager, [sleeper(1000), f"{GOOD}# waiting"], options=TEST)
-    wait_until(lambda: ("waiting", "starts") in events and len(set(workers()) - set(others)) == 2)
-    max(workers(), key=lambda process: process.pid).kill()
+    others, renamed = workers(), f"import ctypes\nctypes.CDLL(None).prctl(15, b'slow')\n{sleeper(1000)}"
+    slow, waiting = lined_up(eager, [renamed, f"{GOOD}# waiting"], options=TEST)
+
+    def by_slowness():
+        return {process.name() == "slow": process for process in set(workers()) - set(others)}
+
+    wait_until(lambda: ("waiting", "starts") in events and len(by_slowness()) == 2)
+    (victim := by_slowness()[False]).kill()
+    wait_until(lambda: not victim.is_running())
     slow.cancel()
     assert waiting.result(120).verdict == "accepted"
     assert events.count(("waiting", "starts")) == 2

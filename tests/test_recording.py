@@ -101,8 +101,7 @@ class Bench:
             request = replays.Load(msgspec.msgpack.encode(self.tape), PAGE_BYTES, NBYTES, [NBYTES], [0], 1.0)
             self.player = Player(Context(HeldRange()), request, GPU.share(self._box))
         self._box[:NBYTES].view("i4")[:] = x
-        self.player.prepare(without_own_kernels=False)
-        self.reading = self.player.play()
+        self.reading = self.player.play(without_own_kernels=False)
         first, *self.nodes, last = GPU.launched_graphs[-1]
         assert (first.name, last.name) == ("stamp", "stamp")
         self.before_the_last_stamp = sorted(map(self.nodes.index, last.after))

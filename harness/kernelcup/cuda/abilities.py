@@ -1,5 +1,6 @@
 """What a card and its driver can do, and how fast."""
 
+import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -34,7 +35,9 @@ FIRST_FP8_CAPABILITY = (8, 9)
 FP4_FACTORS = {(10, 0): 4, (10, 3): 6, (11, 0): 4, (12, 0): 4, (12, 1): 4}
 
 
+@functools.cache
 def attribute(name: str) -> int:
+    """It is remembered, since asking for a clock rate takes most of a millisecond."""
     which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(call(cuda.cuDeviceGetAttribute, which, 0))
 

@@ -90,17 +90,8 @@ class ReplayerClient:
         self.binaries, self._is_loaded = loaded.binaries, True
         return loaded.doubt
 
-    @contextlib.contextmanager
-    def preparing(self, without_own_kernels: bool) -> Iterator[None]:
-        """The replayer builds its graph while the judge draws the inputs."""
-        self._say(replays.Prepare(without_own_kernels))
-        try:
-            yield
-        finally:
-            self._expect(replays.Prepared)
-
-    def play(self) -> float:
-        return self._calibration.time_us(self._measure())
+    def play(self, without_own_kernels: bool) -> float:
+        return self._calibration.time_us(self._measure(without_own_kernels))
 
     def apportion(self) -> replays.Shares:
         self._say(replays.Apportion())
@@ -123,8 +114,8 @@ class ReplayerClient:
         torch.cuda.synchronize()
         return self._measure()
 
-    def _measure(self) -> replays.Reading:
-        self._say(replays.Play())
+    def _measure(self, without_own_kernels: bool = False) -> replays.Reading:
+        self._say(replays.Play(without_own_kernels))
         return self._expect(replays.Reading)
 
     def _say(self, request: replays.Request, descriptors: Sequence[int] = ()) -> None:
@@ -227,13 +218,8 @@ class Replay:
         return time_us
 
     def _play(self, use: str, without_own_kernels: bool = False) -> tuple[Question, object, float]:
-        with self._replayer.preparing(without_own_kernels):
-            self._fill_box(question := self._candidate.ask(self._case, use))
-        time_us = self._replayer.play()
-        return question, self._candidate.transfer.unpack(self._recorded.returned, self._box), time_us
-
-    def _fill_box(self, question: Question) -> None:
         assert self._box is not None
+        question = self._candidate.ask(self._case, use)
         pickled, tensors = flatten_inputs(question.data)
         packed, recorded = packing.pack(tensors, self._memory.device), self._recorded.prepared.arguments
         if packed.layout != recorded.layout:
@@ -242,6 +228,8 @@ class Replay:
             self._doubt = "Some of the task's inputs lie on the host, and change."
         packed.copy_into(self._box.data_ptr(), self._memory)
         self._memory.synchronize()
+        time_us = self._replayer.play(without_own_kernels)
+        return question, self._candidate.transfer.unpack(self._recorded.returned, self._box), time_us
 
     @blaming_the_recorder()
     def _load(self) -> None:
@@ -273,7 +261,7 @@ class Replay:
         finally:
             os.close(descriptor)
 
-    def _fetch_tape(self) -> tuple[bytes, int]:
+    def _fetch_tape(self) -> tuple[bytearray, int]:
         """The judge passes it on unread."""
         worker, tape = self._candidate.worker, bytearray()
         self._candidate.take_turn()
@@ -289,7 +277,7 @@ class Replay:
         assert isinstance(reply, calls.TapeSent)
         if reply.saved_bytes > self._candidate.transfer.max_output_bytes:
             raise NotReplayable("It keeps over a quarter of the GPU's memory between calls. Keep less.")
-        return bytes(tape), reply.saved_bytes
+        return tape, reply.saved_bytes
 
 
 @contextlib.contextmanager

@@ -18,6 +18,8 @@ READ_BYTES = 1 << 16
 MAX_DESCRIPTORS = 8
 TRUSTED_LIMIT_BYTES = 1 << 30
 
+_ENCODER = msgspec.msgpack.Encoder()
+
 
 class ChannelClosed(Exception):
     pass
@@ -49,8 +51,11 @@ class Channel(Generic[Incoming]):
         return taken
 
     def send(self, message: object, descriptors: Sequence[int] = (), timeout_s: float = math.inf) -> None:
-        body = msgspec.msgpack.encode(message)
-        unsent = memoryview(len(body).to_bytes(HEADER_BYTES, "little") + body)
+        # A tape may have hundreds of megabytes, so a message is copied as seldom as can be.
+        packet = bytearray(HEADER_BYTES)
+        _ENCODER.encode_into(message, packet, HEADER_BYTES)
+        packet[:HEADER_BYTES] = (len(packet) - HEADER_BYTES).to_bytes(HEADER_BYTES, "little")
+        unsent = memoryview(packet)
         deadline = time.monotonic() + timeout_s
         with self._sending:
             while unsent:
@@ -86,7 +91,7 @@ class Channel(Generic[Incoming]):
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BadMessage(str(error)) from None
 
-    def _next_body(self) -> bytearray | None:
+    def _next_body(self) -> memoryview | None:
         if len(self._received) < HEADER_BYTES:
             return None
         size = int.from_bytes(self._received[:HEADER_BYTES], "little")
@@ -95,8 +100,7 @@ class Channel(Generic[Incoming]):
         end = HEADER_BYTES + size
         if len(self._received) < end:
             return None
-        body = self._received[HEADER_BYTES:end]
-        del self._received[:end]
+        body, self._received = memoryview(self._received)[HEADER_BYTES:end], self._received[end:]
         return body
 
     def _read(self) -> None:

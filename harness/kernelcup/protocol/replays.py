@@ -9,7 +9,7 @@ NO_ROOM = "no room for a second copy"
 class Load(Message, frozen=True):
     """Comes with the descriptor of a new box, which holds the tape's saved contents."""
 
-    tape: bytes
+    tape: bytearray
     box_bytes: int
     input_bytes: int
     output_bytes: list[int]
@@ -20,14 +20,10 @@ class Load(Message, frozen=True):
     """For one replay."""
 
 
-class Prepare(Message, frozen=True):
-    """Asks for all that the next replay of the tape needs besides its inputs."""
-
-    without_own_kernels: bool
-
-
 class Play(Message, frozen=True):
     """The box holds new inputs, and is to hold the output. Without a tape, an empty kernel is played."""
+
+    without_own_kernels: bool = False
 
 
 class Apportion(Message, frozen=True):
@@ -56,10 +52,6 @@ class Loaded(Message, frozen=True):
     """The likeliest reason, should a replay be wrong."""
 
 
-class Prepared(Message, frozen=True):
-    pass
-
-
 class Shares(Message, frozen=True):
     own_share: float
     has_other_work: bool
@@ -82,5 +74,5 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Request = Load | Prepare | Play | Apportion | Count | Unload
-Reply = Loaded | Prepared | Reading | Shares | Counted | Unloaded | Refused
+Request = Load | Play | Apportion | Count | Unload
+Reply = Loaded | Reading | Shares | Counted | Unloaded | Refused

@@ -37,7 +37,12 @@ from kernelcup.sandbox.view import FileView, linked_packages, plan_view
 from kernelcup.worker import main as worker
 
 # Most workers would otherwise import these for themselves.
-PRELOADED = ("setuptools", "triton.language", "triton.runtime.interpreter", "triton.testing")
+PRELOADED = (
+    "setuptools.command.build_ext",
+    "triton.language",
+    "triton.runtime.interpreter",
+    "triton.testing",
+)
 MAX_FILE_BYTES = 16 << 30
 MAX_THREADS = 4096
 

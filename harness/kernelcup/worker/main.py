@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -64,6 +64,12 @@ def _install(
     )
 
 
+class LoadedEntry(NamedTuple):
+    request: calls.Load
+    kernel: Kernel
+    weight_sums: list[tuple[int, float]]
+
+
 class Worker:
     is_debugged = False
 
@@ -77,7 +83,7 @@ class Worker:
         self._memory = open_memory(start.on_gpu)
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._kernel: Kernel = _echo
-        self._latest: tuple[calls.Load, Kernel] | None = None
+        self._latest: LoadedEntry | None = None
         self._observer = Observer(self._memory, sources, channel.send)
         self._trace: list[Activity] = []
         self._kept: object = None
@@ -113,9 +119,9 @@ class Worker:
             case calls.Map():
                 self._map(request)
             case calls.Load():
-                self._kernel = self._loaded(request)
-                sums = adapter.weight_sums() if (adapter := task_adapter()) else []
-                self._channel.send(calls.Loaded(sums[: calls.MAX_WEIGHTS]))
+                loaded = self._loaded(request)
+                self._kernel = loaded.kernel
+                self._channel.send(calls.Loaded(loaded.weight_sums))
             case calls.Rehearse():
                 self._rehearse(request.load)
             case calls.Prepare():
@@ -144,18 +150,19 @@ class Worker:
         self._boxes[request.box] = self._memory.map(descriptor, request.nbytes)
         os.close(descriptor)
 
-    def _loaded(self, request: calls.Load) -> Kernel:
+    def _loaded(self, request: calls.Load) -> LoadedEntry:
         if self._latest is None:
             _install(request, self._task_folder, self._sources, self._channel, self._observer.on_built)
             self._observer.install_stand_ins(self.is_debugged)
         # A baseline that was rehearsed during another run has that run's weights.
-        if self._latest is None or self._latest[0] != request:
+        if self._latest is None or self._latest.request != request:
             kernel = load_kernel(
                 request.entry, self._sources, can_build_cuda=self._on_gpu, model_seed=request.model_seed
             )
             self._memory.synchronize()
-            self._latest = request, kernel
-        return self._latest[1]
+            sums = adapter.weight_sums() if (adapter := task_adapter()) else []
+            self._latest = LoadedEntry(request, kernel, sums[: calls.MAX_WEIGHTS])
+        return self._latest
 
     def _rehearse(self, load: calls.Load) -> None:
         with self._memory.limited_to(REHEARSAL_SHARE):

@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ class ReachableMemory:
         self.found: dict[Span, list[Span]] = {}
         """Each allocation that was reached, with the parts of it that are in use."""
         self._unsearched: list[Span] = []
+        # The same words come up in the parameters of hundreds of launches.
+        self._around = functools.cache(self._look_up)
 
     def follow(self, steps: list[Step], addresses: list[int]) -> None:
         self._add(addresses)
@@ -67,7 +70,7 @@ class ReachableMemory:
                 self.found[allocation.span] = allocation.live
                 self._unsearched += [span for span in allocation.live if span.nbytes <= MOST_SEARCHED_BYTES]
 
-    def _around(self, pointer: int) -> Allocation | None:
+    def _look_up(self, pointer: int) -> Allocation | None:
         after = bisect.bisect(self._segments, pointer, key=lambda segment: segment.span.address)
         for allocation in [*self._known, *self._segments[max(after - 1, 0) : after]]:
             if allocation.span.address <= pointer < allocation.span.end:

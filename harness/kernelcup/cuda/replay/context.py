@@ -1,7 +1,5 @@
 """The replayer's CUDA context, and our own kernels in it."""
 
-from typing import Any
-
 from kernelcup.cuda.driver import call, cuda
 from kernelcup.cuda.programs import SWEEP_PTX, THREADS, L2Flush, Program
 from kernelcup.cuda.replay.addresses import HeldRange, reserve_low_range
@@ -55,25 +53,14 @@ class Context:
         self._flush_cache = L2Flush(self._program)
         self._builder = GraphBuilder(lambda stream: self._program.launch("stamp", stream=stream))
         self.empty = [Node(lambda stream: self._program.launch("empty", stream=stream))]
-        self._built: tuple[Any, int] | None = None
         self.modules = Modules()
         self.ranges = [low_range, held.hand_to_driver()]
 
     def time(self, nodes: list[Node]) -> Reading:
-        self.build(nodes)
-        return self.time_built()
-
-    def build(self, nodes: list[Node]) -> None:
         """A kernel could rewrite our code or the graph's commands, so both are made anew for each replay."""
-        if self._built:
-            call(cuda.cuGraphExecDestroy, self._built[0])
-        self._built = self._builder.build(nodes), len(nodes)
-
-    def time_built(self) -> Reading:
-        assert self._built is not None
-        (graph, node_count), self._built = self._built, None
+        graph = self._builder.build(nodes)
         self._flush_cache()
-        reading = self._stopwatch.time(graph, node_count)
+        reading = self._stopwatch.time(graph, len(nodes))
         call(cuda.cuGraphExecDestroy, graph)
         self._program.reload()
         return reading

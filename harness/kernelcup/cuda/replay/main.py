@@ -82,12 +82,12 @@ class Replayer:
                 os.close(descriptor)
                 self._patience_s = request.patience_s
                 return replays.Loaded(list(context.modules.loaded), likeliest_fault(self._player.tape))
-            case replays.Prepare():
-                assert self._player is not None
-                self._player.prepare(request.without_own_kernels)
-                return replays.Prepared()
             case replays.Play():
-                return self._player.play() if self._player else context.time(context.empty)
+                return (
+                    self._player.play(request.without_own_kernels)
+                    if self._player
+                    else context.time(context.empty)
+                )
             case replays.Apportion():
                 assert self._player is not None
                 return self._player.shares()

@@ -39,20 +39,17 @@ class Player:
         self._launches = Launches(tape.steps, context.modules)
         self._replays = 0
 
-    def prepare(self, without_own_kernels: bool) -> None:
+    def play(self, without_own_kernels: bool) -> replays.Reading:
+        context, box = self._context, self._memory.box.address
         self._replays += 1
         if self._replays % REPLAYS_PER_PLACE == 0 and self._memory.nbytes <= MOST_MOVED_BYTES:
-            self._memory.move(self._context.copy)
+            self._memory.move(context.copy)
+        context.copy(self.tape.inputs.address, box, self.tape.inputs.nbytes)
         nodes = self._launches.nodes
         if without_own_kernels:
             is_own = self._is_own()
             nodes = [Node(_skip, node.after) if is_own.get(n) else node for n, node in enumerate(nodes)]
-        self._context.build(nodes)
-
-    def play(self) -> replays.Reading:
-        context, box = self._context, self._memory.box.address
-        context.copy(self.tape.inputs.address, box, self.tape.inputs.nbytes)
-        reading = context.time_built()
+        reading = context.time(nodes)
         for span, start in zip(self.tape.outputs, self._load.output_starts, strict=True):
             context.copy(box + start, context.modules.address_of(span.address), span.nbytes)
         call(cuda.cuCtxSynchronize)
