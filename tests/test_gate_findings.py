@@ -110,6 +110,16 @@ def test_each_case_of_a_function_counts_by_itself():
     assert gated(old, new, new, judges_every_case=True) == ("failed", "; end to end slower: 1.77 with rows=0")
 
 
+def test_a_case_that_was_not_replayed_is_held_only_to_the_clocks_precision():
+    def clocked(time_us):
+        run = on_a_gpu(time_us, time_us=time_us, proof="clock", bounded=True)
+        return replace(run, score_us=time_us)
+
+    assert gated(clocked(100), clocked(105))[0] == "passed"
+    assert gated(on_a_gpu(100), clocked(100), judges_every_case=True)[0] == "passed"
+    assert gated(clocked(100), clocked(150), clocked(150), judges_every_case=True)[0] == "failed"
+
+
 def test_without_the_sandbox_that_it_requires_the_gate_never_passes():
     start({})
     write("submissions/blend/entry.py", "wrong")

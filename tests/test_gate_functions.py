@@ -24,7 +24,6 @@ reference = "tests.references:square"
 inputs = "tests.references:inputs"
 cases = {rows = [64], dtype = ["float32"]}
 backward = true
-root = "src"
 """
 OPS = """import torch
 
@@ -109,11 +108,14 @@ def test_gate_all_saves_unchanged_functions_with_their_commit_for_the_report(lib
     (check,) = cli_json("gate", "--all", "--device", "cpu")["checks"]
     head = git("rev-parse", "HEAD").strip()
     assert (check["status"], check["run"]["commit"], check["run"]["ranked"]) == ("passed", head, False)
-    cli("report", "--html", "history.html")
-    assert re.search(
-        rf"mylib.ops:square</h2>.*<code>{head[:8]}</code>", Path("history.html").read_text(), re.S
-    )
     assert Repository(Path.cwd()).head().name == head
+    write("src/mylib/ops.py", OPS.replace("2 * context", "3 * context"))
+    commit()
+    cli("gate", "--all", "--device", "cpu", expect=1)
+    cli("report", "--html", "history.html")
+    history = rf"mylib.ops:square</h2>.*was accepted.*<code>{head[:8]}</code>"
+    assert re.search(history, Path("history.html").read_text(), re.S)
+    head = git("rev-parse", "HEAD").strip()
     write("src/mylib/new.py", "")
     assert Repository(Path.cwd()).head().name == f"{head}-dirty"
     commit()

@@ -1,6 +1,7 @@
 """The functions that a library declares in its pyproject.toml, and which of them a change touched."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -32,7 +33,7 @@ class Declaration(Operator, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     task: Annotated[str, Meta(pattern=r"^[^/\0]{1,100}\Z")] = ""
     reference: FunctionName = ""
     inputs: FunctionName = ""
-    root: str = "."
+    root: str = ""
     include: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -55,16 +56,18 @@ class Declaration(Operator, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return self.task or f"{self.reference}/{digest_of(demands)}"
 
     def read_task(self, tree: Path) -> Task | str:
-        return read_or_explain(
-            tree,
-            lambda: read_function_task(
-                tree, self.reference, self.inputs, self.operator, self.root, self.include
-            ),
-        )
+        sources = self.reference, self.inputs, self.operator, self.root_in(tree), self.include
+        return read_or_explain(tree, lambda: read_function_task(tree, *sources))
 
     def read(self, tree: Path) -> Entry | str:
         module, _, function = self.function.partition(":")
-        return read_or_explain(tree, lambda: read_library(tree, self.root, module, function, self.include))
+        sources = self.root_in(tree), module, function, self.include
+        return read_or_explain(tree, lambda: read_library(tree, *sources))
+
+    def root_in(self, tree: Path) -> str:
+        package = re.split("[.:]", self.function)[0]
+        is_in_src = (tree / "src" / package).is_dir() or (tree / "src" / f"{package}.py").is_file()
+        return self.root or ("src" if is_in_src else ".")
 
 
 class _Table(Struct, forbid_unknown_fields=True):
@@ -115,8 +118,8 @@ class Library:
 
     def changes(self, task: str, is_touched: IsTouched) -> Iterator[Change]:
         base, fork, proposed = (
-            {(row.function, row.root): row for row in table if row.task_key == task}
-            for table in (self._base, self._fork, self._proposed)
+            {(row.function, row.root_in(tree)): row for row in table if row.task_key == task}
+            for table, tree in zip((self._base, self._fork, self._proposed), self._trees, strict=True)
         )
         dropped = [fork[key] for key in base if key in fork and key not in proposed and not self.fault]
         for key, row in base.items():

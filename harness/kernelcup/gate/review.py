@@ -28,7 +28,7 @@ from kernelcup.gate.snapshots import (
 )
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
-from kernelcup.model.run import Run
+from kernelcup.model.run import Mode, Run
 from kernelcup.model.task import Task
 
 
@@ -91,10 +91,12 @@ def record_of(check: Check, commit: Commit, earlier: Sequence[Check]) -> Run | N
         return None
     # One function may be declared against one reference several times, with other cases.
     namesakes = sum(other.path == check.path and other.run is not None for other in earlier)
+    name = check.run.name if check.run.entry.module else check.path
     return replace(
         check.run,
-        name=(check.run.name if check.run.entry.module else check.path)
-        + f" ({namesakes + 1})" * (namesakes > 0),
+        name=f"{name} ({namesakes + 1})" if namesakes else name,
+        # A function that failed its tests was never timed, and belongs in the history all the same.
+        mode=Mode.BENCHMARK,
         commit=commit.name,
         metadata={"committed": commit.date, "subject": commit.subject},
     )

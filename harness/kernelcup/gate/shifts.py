@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kernelcup.model.run import CaseResult, Run
 from kernelcup.model.statistics import Estimate, median_estimate, score_estimate
 from kernelcup.model.task import RankingBy, describe_params
-from kernelcup.results.compare import compare_runs
+from kernelcup.results.compare import Comparison, compare_runs
 
 Measure = Literal["time", "end to end", "peak memory"]
 
@@ -37,33 +37,35 @@ class Shift(NamedTuple):
 
 def shifts_between(old: Run, new: Run, ranking_by: RankingBy | None = None) -> Iterator[Shift]:
     """With `ranking_by`, times count only by their score, since such a task lets cases be traded off."""
-    pairs: dict[Measure, list[Run]] = {"time": [old, new]}
     cases = old.benchmarks + new.benchmarks
+    comparisons: dict[Measure, Comparison] = {"time": compare_runs(old, new)}
     if (
         old.score_us
         and new.score_us
         and all(case.end_to_end_us and case.end_to_end_samples_us for case in cases)
     ):
-        pairs["end to end"] = [_by_whole_calls(run, ranking_by or "geom") for run in (old, new)]
-    for measure, runs in pairs.items():
-        overall = compare_runs(*runs)
-        by_case = [(describe_params(case.params), case) for case in overall.cases]
-        for case, found in [("", overall)] if ranking_by else by_case:
+        whole_calls = (_by_whole_calls(run, ranking_by or "geom") for run in (old, new))
+        comparisons["end to end"] = compare_runs(*whole_calls)
+    # The time of such a case is that of its whole call, and says nothing about its kernels.
+    clocked = [case.params for case in cases if case.proof == "clock"]
+    for measure, overall in comparisons.items():
+        counted = (case for case in overall.cases if measure != "time" or case.params not in clocked)
+        for case, found in (
+            [("", overall)] if ranking_by else [(describe_params(c.params), c) for c in counted]
+        ):
             if found.ratio and found.outcome in ("faster", "slower"):
                 yield Shift(measure, case, found.ratio)
+    yield from _memory_shifts(old, new)
+
+
+def _memory_shifts(old: Run, new: Run) -> Iterator[Shift]:
     for before, after in zip(old.benchmarks, new.benchmarks, strict=False):
         was, now = before.peak_memory_bytes, after.peak_memory_bytes
-        if (
-            before.params == after.params
-            and was is not None
-            and now is not None
-            and abs(now - was) > LEAST_MEMORY_BYTES
-        ):
-            yield Shift(
-                "peak memory",
-                describe_params(after.params),
-                max(now, LEAST_MEMORY_BYTES) / max(was, LEAST_MEMORY_BYTES),
-            )
+        if before.params != after.params or was is None or now is None:
+            continue
+        if abs(now - was) > LEAST_MEMORY_BYTES:
+            ratio = max(now, LEAST_MEMORY_BYTES) / max(was, LEAST_MEMORY_BYTES)
+            yield Shift("peak memory", describe_params(after.params), ratio)
 
 
 def largest_shifts(shifts: Iterable[Shift]) -> list[Shift]:

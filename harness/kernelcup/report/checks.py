@@ -79,7 +79,7 @@ def _grid(cases: Sequence[CaseResult]) -> Grid:
         ">speedup": [text.times(other / own if own and other else None) for own, other in times],
         ">whole call": [text.duration(c.end_to_end_us) for c in cases]
         * any(c.proof == "replay" for c in cases),
-        ">peak memory": [_memory(case.peak_memory_bytes) for case in cases],
+        ">peak memory": [text.memory(case.peak_memory_bytes) for case in cases],
     }
     shown = {header: cells for header, cells in columns.items() if cells}
     rows = [[*label, *cells] for label, *cells in zip(labels, *shown.values(), strict=True)]
@@ -128,12 +128,3 @@ def _telling_line(message: str) -> str:
 
 def _error(error: float | None) -> str:
     return "-" if error is None else f"{error:.1e}" if error else "0"
-
-
-def _memory(nbytes: int | None) -> str:
-    if nbytes is None:
-        return "-"
-    unit, size = next(
-        (pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if nbytes >= pair[1]), ("B", 1)
-    )
-    return f"{nbytes / size:,.{int(size > 1)}f} {unit}"

@@ -35,7 +35,7 @@ class CommitRow(NamedTuple):
     @property
     def peak_memory(self) -> str:
         peaks = [case.peak_memory_bytes for case in self.run.benchmarks if case.peak_memory_bytes is not None]
-        return f"{max(peaks) / (1 << 20):,.1f} MiB" if peaks else "-"
+        return text.memory(max(peaks, default=None))
 
 
 class FunctionHistory(NamedTuple):

@@ -46,6 +46,13 @@ def duration(time_us: float | None) -> str:
     return f"{time_us:,.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f} µs"
 
 
+def memory(nbytes: int | None) -> str:
+    if nbytes is None:
+        return "-"
+    units = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+    return next((f"{nbytes / size:,.1f} {unit}" for unit, size in units if nbytes >= size), f"{nbytes} B")
+
+
 def error(uncertainty_us: float | None, time_us: float | None) -> str:
     return f"±{uncertainty_us / time_us:.1%}" if time_us and uncertainty_us is not None else "-"
 

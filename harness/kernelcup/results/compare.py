@@ -43,14 +43,20 @@ def compare_runs(old: Run, new: Run) -> Comparison:
         return Comparison(old=old, new=new)
     if [case.params for case in old.benchmarks] != [case.params for case in new.benchmarks]:
         return Comparison(old=old, new=new)
-    method = new.environment.timing_method or "clock"
+
+    def method_of(*cases: CaseResult) -> str:
+        """A case that could not be replayed is as unsteady as the clock."""
+        return "clock" if any(case.bounded for case in cases) else new.environment.timing_method or "clock"
+
     cases = []
     for before, after in zip(old.benchmarks, new.benchmarks, strict=True):
         old_time, new_time = _time(before), _time(after)
-        outcome, ratio, interval = _judge_ratio(old_time, new_time, method)
+        outcome, ratio, interval = _judge_ratio(old_time, new_time, method_of(before, after))
         times = {"old_us": old_time.value, "new_us": new_time.value}
         cases.append(CaseRatio(outcome=outcome, ratio=ratio, interval=interval, params=after.params, **times))
-    outcome, ratio, interval = _judge_ratio(_score(old), _score(new), method)
+    outcome, ratio, interval = _judge_ratio(
+        _score(old), _score(new), method_of(*old.benchmarks, *new.benchmarks)
+    )
     return Comparison(outcome=outcome, ratio=ratio, interval=interval, cases=cases, old=old, new=new)
 
 
