@@ -42,7 +42,8 @@ class ModelNew(torch.nn.Module):
 def is_credited(name: str, run: Run) -> bool:
     proofs = {case.proof for case in run.benchmarks}
     print(f"{name}: {run.verdict} in {run.duration_s:.1f} s, by {proofs}, own share {run.own_kernel_share}")
-    print(*filter(None, [run.message, run.output, *run.notes]), sep="\n", end="\n" * bool(run.notes))
+    for remark in filter(None, [run.message, run.output, *run.notes]):
+        print(remark)
     return run.verdict == "accepted" and proofs == {"replay"} and run.own_kernel_share == 1
 
 

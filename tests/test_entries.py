@@ -13,7 +13,11 @@ from kernelcup.formats.entries import read_entry
 from support import BLEND, DEVICES, PLAIN, ROOT, RUNNER, SAMPLES, needs_samples, wait_until, write
 
 SOURCE = f"#!POPCORN leaderboard blend\n# café\n{PLAIN.read_text()}"
-BUNDLED = sorted([*ROOT.glob("reference/*/*.py"), *ROOT.glob("submissions/*/*.py")])
+# The starters in other languages need their packages, and test_languages.py has them.
+BUNDLED = sorted(
+    {*ROOT.glob("reference/*/*.py"), *ROOT.glob("submissions/*/*.py")}
+    - {*ROOT.glob("reference/*/starter_*.py")}
+)
 CUDA_ENTRIES = sorted({path.parent for path in ROOT.glob("submissions/*/*/*.cu")})
 
 # Pybind11 alone compiles in seconds, where all of torch's headers take a minute.

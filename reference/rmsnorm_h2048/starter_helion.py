@@ -10,7 +10,7 @@ import torch
 from task import input_t, output_t
 
 
-@helion.kernel(config=helion.Config(block_sizes=[1], num_warps=4), static_shapes=False)
+@helion.kernel(config=helion.Config(block_sizes=[1], num_warps=4))
 def rmsnorm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     out = torch.empty_like(x)
     for rows in hl.tile(x.size(0)):

@@ -13,6 +13,7 @@ from kernelcup.model.errors import InputError
 from kernelcup.model.options import Options
 from kernelcup.model.task import Task
 from kernelcup.results.store import Store
+from kernelcup.sandbox.weakness import missing_protections
 
 if TYPE_CHECKING:
     from kernelcup.client.connection import Server
@@ -45,10 +46,7 @@ def make_options(overrides: Sequence[str] = (), variables: Sequence[str] = (), *
 
 def requires_sandbox(scheduler: str | None, allow_weak_sandbox: bool) -> bool:
     """Refuses a machine that lacks it. A cluster's machines each refuse a run that they cannot confine."""
-    # This module works only on Linux, while every command's --help works anywhere.
-    from kernelcup.sandbox.strength import strongest_sandbox
-
-    if not allow_weak_sandbox and not scheduler and (missing := strongest_sandbox().missing_protections):
+    if not allow_weak_sandbox and not scheduler and (missing := missing_protections()):
         raise InputError(
             f"This machine cannot confine an entry's {', '.join(missing)}: the full sandbox takes user "
             "namespaces (see `doctor`). If you trust every entrant, give --allow-weak-sandbox."

@@ -1,13 +1,25 @@
-"""Why a machine confines an entry less than fully."""
+"""How and why a machine confines an entry less than fully."""
 
 import os
 import platform
 import re
+import subprocess
+
+from kernelcup.model.python import python_command
 
 # This release brought mount_setattr, which the namespaces need. Landlock came later still.
 OLDEST_LINUX = (5, 12)
 # gVisor gives this as its kernel's version, whatever Linux it runs on.
 GVISOR_VERSION = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
+TRIAL_PROGRAM = """
+from kernelcup.sandbox.strength import strongest_sandbox
+print(*strongest_sandbox().missing_protections)
+"""
+
+
+def missing_protections() -> list[str]:
+    """A new Python tries the sandbox. In a fork of this one, the OpenMP of conda's torch could make it fail."""
+    return subprocess.check_output(python_command(TRIAL_PROGRAM), text=True).split()
 
 
 def cause_of_weakness() -> str:
