@@ -18,7 +18,7 @@ print(*strongest_sandbox().missing_protections)
 
 
 def missing_protections() -> list[str]:
-    """A new Python tries the sandbox. In a fork of this one, the OpenMP of conda's torch could make it fail."""
+    """A new Python tries the sandbox. In a fork of this one, conda's OpenMP could make it fail."""
     return subprocess.check_output(python_command(TRIAL_PROGRAM), text=True).split()
 
 
