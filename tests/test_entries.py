@@ -86,7 +86,8 @@ def test_a_folder_of_cpp_is_built_once_and_its_first_error_is_shown(judge, judge
         Path("extension"), Options(mode="test"), task=BLEND, on_progress=steps.append
     )
     assert built.result().verdict == "accepted" and "building" in [step.stage for step in steps]
-    (library,) = Path(os.environ["KERNELCUP_CACHE"]).glob("builds/*/home/extensions/submission/*.so")
+    headers = Path(os.environ["KERNELCUP_CACHE"]).glob("builds/*/home/sources/blend.h")
+    (library,) = (path for header in headers for path in header.parents[1].glob("extensions/submission/*.so"))
     built_ns = library.stat().st_mtime_ns
     assert judge(Path("extension"), mode=Mode.TEST).verdict == "accepted"
     assert library.stat().st_mtime_ns == built_ns

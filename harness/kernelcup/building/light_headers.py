@@ -6,6 +6,7 @@ so a name means the same with them, or is undeclared. Sources where it could mea
 
 import functools
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,9 @@ import torch
 from kernelcup.model.entry import Files
 
 INCLUDE = Path(torch.__file__).parent / "include"
+if not (INCLUDE / "ATen").exists():
+    # conda keeps torch's headers among those of every other package.
+    INCLUDE = Path(sys.base_prefix, "include")
 TYPES_HEADER = "torch/csrc/api/include/torch/types.h"
 BASICS = (
     *("cfloat", "climits", "cmath", "iostream", "torch/version.h"),
