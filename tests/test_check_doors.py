@@ -124,7 +124,7 @@ def test_the_command_takes_files_and_reports_every_case(tmp_path):
 
 def test_a_row_of_the_gate_names_its_functions(tmp_path, cpu):
     write("src/lib/__init__.py", "")
-    write("src/lib/ops.py", "def relu(x):\n    return x.clamp(min=0)\n\n\ndef copy(x):\n    return x + 0\n")
+    write("src/lib/ops.py", "def relu(x):\n    return x * (x > 0)\n\n\ndef copy(x):\n    return x + 0\n")
     write("tests/references.py", REFERENCE)
     operator = Operator(cases={"rows": 3, "dtype": ["bfloat16"]}, backward=True)
     task = read_function_task(tmp_path, "torch:relu", "tests.references:inputs", operator, "src")
