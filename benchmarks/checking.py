@@ -18,7 +18,7 @@ REPEATS = 3
 
 
 @triton.jit
-def kernel(gate, up, out, count, BLOCK: tl.constexpr):
+def kernel(gate, up, out, count, BLOCK: tl.constexpr):  # noqa: ANN001, ANN201
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     g, u = tl.load(gate + at, at < count).to(tl.float32), tl.load(up + at, at < count)
     tl.store(out + at, g * tl.sigmoid(g) * u, at < count)
