@@ -117,3 +117,14 @@ def test_a_contest_keeps_its_tokens_bans_choices_and_final():
     (invited,) = json.loads((folder / "invited.json").read_text())["invited"]
     with Store(STORE, writing=True) as store:
         assert Roster(store).member(invited["token"]).team.name == "Red" and len(store.chosen()) == 1
+
+
+def test_a_finalist_who_was_never_invited_keeps_the_published_place():
+    folder = FIXTURES / "format_3"
+    with sqlite3.connect(shutil.copy(folder / "store.sqlite", STORE)) as database:
+        for table, column in (("tokens", "member"), ("members", "key"), ("teams", "key")):
+            database.execute(f"DELETE FROM {table} WHERE {column} = 'di'")
+    database.close()
+    standings = cli_json("standings")
+    assert contains(standings["rows"], json.loads((folder / "standings.json").read_text())["rows"])
+    assert not standings["notices"]

@@ -142,6 +142,14 @@ _RULES = [
             'versions', json((SELECT json_group_object(task, version) FROM tasks)),
             'final_versions', json((SELECT json_group_object(task, final_version) FROM tasks)))
         FROM last WHERE published > (SELECT max(created) FROM runs)""",
+    # Authors who were never invited used to count beside the teams. Those in a final keep their places in it.
+    *(
+        f"""INSERT OR IGNORE INTO {table} SELECT author_key, author, {rest} FROM runs
+        WHERE id IN (SELECT run FROM final_runs)
+        AND author_key NOT IN (SELECT key FROM members UNION SELECT team FROM members)
+        AND EXISTS (SELECT 1 FROM members JOIN teams ON team = teams.key WHERE NOT is_organiser)"""
+        for table, rest in (("teams", "0, NULL"), ("members", "author_key"))
+    ),
     # Every name that stands for a team: its own, and its members'.
     """CREATE VIEW names AS SELECT key AS name_key, * FROM teams
         UNION ALL SELECT members.key, teams.* FROM teams CROSS JOIN members ON team = teams.key""",
