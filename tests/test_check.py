@@ -101,7 +101,10 @@ def test_a_wrong_gradient_is_named_and_the_other_cases_are_still_timed(timed):
     for case in (forward, small, backward):
         assert case.verdict == "accepted" and case.time_us > 0 and case.baseline_us > 0
         assert 0 <= case.accuracy.max_absolute_error < 1e-4
-    assert backward.backward_us == max(backward.time_us - small.time_us, 0) and small.backward_us is None
+    difference_us = backward.time_us - small.time_us
+    assert (
+        backward.backward_us == (difference_us if difference_us > 0 else None) and small.backward_us is None
+    )
     # The forward pass holds the activation and the product at once.
     assert forward.peak_memory_bytes == 2 * 8 * 512 * 4
     assert backward.peak_memory_bytes > small.peak_memory_bytes

@@ -64,9 +64,10 @@ def forward_of(case: CaseResult, cases: Sequence[CaseResult]) -> CaseResult | No
 
 def _with_backward_time(case: CaseResult, cases: list[CaseResult]) -> CaseResult:
     forward = forward_of(case, cases)
-    if not (forward and case.time_us and forward.time_us):
+    # Noise can make both passes read no longer than one, and then the backward pass has no time to report.
+    if not (forward and case.time_us and forward.time_us and case.time_us > forward.time_us):
         return case
-    return replace(case, backward_us=max(case.time_us - forward.time_us, 0.0))
+    return replace(case, backward_us=case.time_us - forward.time_us)
 
 
 def _failed(failure: Failure, case: Case) -> CaseResult:
