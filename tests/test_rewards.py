@@ -121,11 +121,22 @@ def test_the_reward_follows_the_run_whatever_its_json_says():
 def test_a_bad_reference_gives_no_reward(cpu, reference, settings, reason):
     run = cpu.run(FALLBACK, TEST, reference=reference, settings=settings)
     assert (run.verdict, run.reward) == ("task_error", None) and reason in run.feedback
+    assert "against ," not in str(run)
+
+
+def test_a_missing_reply_earns_nothing_and_raises_no_error(cpu):
+    runs = [cpu.run(None, reference=PROBLEM), *cpu.sweep([{"reply": None, "reference": PROBLEM}])]
+    assert [(run.verdict, run.reward) for run in runs] == [("compile_error", 0.0)] * 2
 
 
 @pytest.mark.parametrize(
     "given",
-    [{"reference": Path("problem.py")}, {"reference": PROBLEM, "task": "trimul"}, {"settings": "a=b"}],
+    [
+        {"reference": Path("problem.py")},
+        {"reference": PROBLEM, "task": "trimul"},
+        {"settings": "a=b"},
+        {"reference": PROBLEM, "settings": {"mode": "eval"}},
+    ],
 )
 def test_a_reference_given_wrongly_is_refused(cpu, given):
     with pytest.raises(InputError, match="`reference`"):

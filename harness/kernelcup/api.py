@@ -337,6 +337,8 @@ def _reference(source: object, settings: str, task: TaskName | None) -> Referenc
         raise InputError(
             "`reference` takes a problem's source as text, and `task` its path. Give one of them."
         )
+    if not isinstance(settings, str):
+        raise InputError('The `settings` of a `reference` are text, such as "precision=bf16,mode=eval".')
     return Reference(source, settings)
 
 

@@ -50,8 +50,9 @@ def read_source(source: Source, reference: Reference | None = None) -> Submissio
 
     A model may write anything, so a reply that cannot be read becomes a submission that says why.
     """
-    if reference and isinstance(source, str):
-        source = {"reply": source}
+    # A chat API gives None for a reply that was cut off before its first word.
+    if reference and isinstance(source, str | None):
+        source = {"reply": source or ""}
     submission = (
         Submission(entry=read_entry(source)) if isinstance(source, Path) else next(read_sources(source))
     )

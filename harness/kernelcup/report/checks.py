@@ -55,7 +55,7 @@ def check_html(run: Run) -> str:
 
 
 def _title(run: Run) -> str:
-    return f"{run.name} against {run.task}, on {run.environment.device}"
+    return f"{run.name} against {run.task}, on {run.environment.device}" if run.task else run.name
 
 
 def _cases(run: Run) -> list[CaseResult]:
