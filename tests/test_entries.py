@@ -13,7 +13,11 @@ from kernelcup.formats.entries import read_entry
 from support import BLEND, DEVICES, PLAIN, ROOT, RUNNER, SAMPLES, needs_samples, wait_until, write
 
 SOURCE = f"#!POPCORN leaderboard blend\n# café\n{PLAIN.read_text()}"
-BUNDLED = sorted([*ROOT.glob("reference/*/*.py"), *ROOT.glob("submissions/*/*.py")])
+# The starters in other languages need their packages, and test_languages.py has them.
+BUNDLED = sorted(
+    {*ROOT.glob("reference/*/*.py"), *ROOT.glob("submissions/*/*.py")}
+    - {*ROOT.glob("reference/*/starter_*.py")}
+)
 CUDA_ENTRIES = sorted({path.parent for path in ROOT.glob("submissions/*/*/*.cu")})
 
 # Pybind11 alone compiles in seconds, where all of torch's headers take a minute.
@@ -82,7 +86,8 @@ def test_a_folder_of_cpp_is_built_once_and_its_first_error_is_shown(judge, judge
         Path("extension"), Options(mode="test"), task=BLEND, on_progress=steps.append
     )
     assert built.result().verdict == "accepted" and "building" in [step.stage for step in steps]
-    (library,) = Path(os.environ["KERNELCUP_CACHE"]).glob("builds/*/home/extensions/submission/*.so")
+    headers = Path(os.environ["KERNELCUP_CACHE"]).glob("builds/*/home/sources/blend.h")
+    (library,) = (path for header in headers for path in header.parents[1].glob("extensions/submission/*.so"))
     built_ns = library.stat().st_mtime_ns
     assert judge(Path("extension"), mode=Mode.TEST).verdict == "accepted"
     assert library.stat().st_mtime_ns == built_ns
