@@ -52,3 +52,14 @@ def test_each_run_folder_is_exported_as_it_was_last_swept():
         for folder, source in [("A", wrong), ("A", right), ("B", right), ("B", wrong)]:
             sweep(folder, source)
         assert exported() == {"A": True, "B": False}
+
+
+def test_samples_that_were_stored_without_their_folder_are_exported_once_after_its_sweep():
+    problem(path="suite/level1/1_A.py")
+    sample = write("A/level_1_problem_1_sample_0_kernel.py", "class ModelNew(Model):\n    pass\n")
+    with Judge(device="cpu", store="kernelcup.db", tasks="suite") as judge:
+        list(judge.sweep({"name": sample.name, "source": sample.read_text()}, TEST))
+        (swept,) = judge.sweep(sample.parent, TEST)
+    cli("export", "--format", "kernelbench", "out")
+    (result,) = json.loads(Path("out/level1/eval_results.json").read_text())["1"]
+    assert result["metadata"]["run"] == swept.id

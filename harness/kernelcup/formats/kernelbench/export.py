@@ -28,6 +28,7 @@ class Campaign(NamedTuple):
 
 class Sample(NamedTuple):
     dated: str
+    digest: str
     result: dict[str, Any]
     baseline_ms: float | None
 
@@ -54,6 +55,7 @@ def kernelbench_files(runs: Iterable[Run], task_names: Iterable[str]) -> Iterato
             if key not in tries or tries[key].dated <= sample.dated:
                 tries[key] = sample
     _adopt_unjudged(found)
+    _drop_swept_since(found)
     listed = [*filter(None, map(parse_problem, task_names))]
     # A quick pass in test mode must neither replace the times nor count each sample a second time.
     for campaign in [campaign for campaign in found if not campaign.only_tested]:
@@ -71,6 +73,18 @@ def _adopt_unjudged(found: dict[Campaign, Samples]) -> None:
         if homes := [s for s in found if s != stray and s._replace(device=NO_DEVICE) == stray]:
             for (problem, samples), home in itertools.product(found.pop(stray).items(), homes):
                 found[home][problem] = samples | found[home][problem]
+
+
+def _drop_swept_since(found: dict[Campaign, Samples]) -> None:
+    """Samples that were stored without their folder give way once all of them have been swept with it."""
+
+    def sources(samples: Samples) -> set[tuple[ProblemName, int | str, str]]:
+        return {(name, key, sample.digest) for name in samples for key, sample in samples[name].items()}
+
+    for bare in [campaign for campaign in found if not campaign.folder]:
+        swept = (found[other] for other in found if other.folder and other._replace(folder="") == bare)
+        if sources(found[bare]) <= set().union(*map(sources, swept)):
+            del found[bare]
 
 
 def _files(samples: Samples, listed: Sequence[ProblemName]) -> Iterator[tuple[str, Any]]:
@@ -125,7 +139,7 @@ def _sample(run: Run) -> Sample:
     }
     baseline_ms = case.baseline_us / 1000 if case and case.baseline_us else None
     # A run that was reused from another entry of the same source is older than its own submission.
-    return Sample(max(run.created, run.received), result, baseline_ms)
+    return Sample(max(run.created, run.received), run.entry.digest, result, baseline_ms)
 
 
 def _statistics(times_ms: list[float]) -> dict[str, float]:
