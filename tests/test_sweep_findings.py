@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kernelbench_support import problem
 from kernelcup import Judge, Options
-from support import BLEND, PLAIN, cli, write
+from support import BLEND, PLAIN, cli, cli_json, write
 
 TEST = Options(mode="test")
 
@@ -63,3 +63,13 @@ def test_samples_that_were_stored_without_their_folder_are_exported_once_after_i
     cli("export", "--format", "kernelbench", "out")
     (result,) = json.loads(Path("out/level1/eval_results.json").read_text())["1"]
     assert result["metadata"]["run"] == swept.id
+
+
+def test_a_sample_that_was_withdrawn_without_its_folder_stays_withdrawn():
+    problem(path="suite/level1/1_A.py")
+    sample = write("A/level_1_problem_1_sample_0_kernel.py", "class ModelNew(Model):\n    pass\n")
+    with Judge(device="cpu", store="kernelcup.db", tasks="suite") as judge:
+        (earlier,) = judge.sweep({"name": sample.name, "source": sample.read_text()}, TEST)
+        cli("withdraw", earlier.id, "--reason", "copied")
+        list(judge.sweep(sample.parent, TEST))
+    assert [run["excluded"] for run in cli_json("history")["runs"]] == ["withdrawn"] * 2

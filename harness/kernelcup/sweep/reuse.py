@@ -80,9 +80,17 @@ class KnownRuns:
         )
         return any(self._store.submission(o.submission).metadata == submission.metadata for o in later)
 
+    def _withdrawn_without_folder(self, submission: Submission, task: str) -> list[Summary]:
+        """A sample that was stored without its folder stays withdrawn when that folder is swept."""
+        metadata = {key: value for key, value in submission.metadata.items() if key != RUN_FOLDER}
+        runs = self._store.runs_like(replace(submission, metadata=metadata), task)
+        return [run for run in runs if self._store.withdrawn([run.submission])]
+
     def _save(self, run: Run, submission: Submission) -> str:
         """An entry that was sent before stays the same submission, with its time and its withdrawal."""
-        earlier = self._store.runs_like(submission, run.task)
+        earlier = self._store.runs_like(submission, run.task) or self._withdrawn_without_folder(
+            submission, run.task
+        )
         same = [other for other in earlier if (other.mode, other.altered) == (run.mode, run.altered)]
         same = [other for other in same if not self._is_superseded(other, submission)]
         if same and all(other.submission != submission.id for other in same):
