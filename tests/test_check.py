@@ -349,7 +349,7 @@ def test_the_cases_after_a_crash_or_an_error_are_still_judged():
             raise ValueError("two rows")
         return swiglu(gate, up)
 
-    run = tested(fragile, cases={"rows": [1, 2, 3], "width": 16})
+    run = tested(fragile, cases={"rows": torch.arange(1, 4), "width": 16}, device=torch.device("cpu"))
     assert [case.cause for case in run.tests] == ["crash", "exception", None]
     assert 'test_check.py", line' in run.tests[1].message and 'raise ValueError("two rows")' in str(run)
 

@@ -40,6 +40,8 @@ from kernelcup.sweep.pool import LocalPool, Pool, Timer
 from kernelcup.sweep.requests import TaskChooser, request_with_reference, unreadable_run
 
 if TYPE_CHECKING:
+    import torch
+
     from kernelcup.sweep.remote import ServerPool
 
 __all__ = [
@@ -353,7 +355,7 @@ def check(
     in_place: bool | Sequence[str] = False,
     contiguous_only: bool = False,
     skip: Sequence[str] = (),
-    device: str = "auto",
+    device: "str | torch.device" = "auto",
 ) -> Run:
     """Checks a function or a module against its reference on every case, and times both.
 
@@ -363,10 +365,12 @@ def check(
     """
     from kernelcup.formats.functions.callables import task_and_entry
 
+    if not isinstance(options, Options):
+        raise InputError("The fourth argument takes an `Options`. Give the cases by name, as `cases=`.")
     settings = {"backward": backward, "in_place": in_place, "contiguous_only": contiguous_only, "skip": skip}
     task, entry = task_and_entry(mine, reference, inputs, {} if cases is None else cases, **settings)
     unranked = replace(options, mode=Mode.BENCHMARK) if options.mode is Mode.LEADERBOARD else options
-    return _warm_judge(device).run(entry, unranked, task=task)
+    return _warm_judge(str(device)).run(entry, unranked, task=task)
 
 
 @functools.cache

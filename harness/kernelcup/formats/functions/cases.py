@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -53,7 +53,7 @@ class Operator(Struct, frozen=True, kw_only=True):
 def combinations(cases: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[Params]:
     """A dict of lists gives every combination, and a list of dicts gives itself."""
     if isinstance(cases, Mapping):
-        axes = [values if isinstance(values, list | tuple | range) else [values] for values in cases.values()]
+        axes = list(map(_axis, cases.values()))
         count = math.prod(map(len, axes))
         listed = (dict(zip(cases, values, strict=True)) for values in itertools.product(*axes))
     elif isinstance(cases, list | tuple) and all(isinstance(case, Mapping) for case in cases):
@@ -66,6 +66,11 @@ def combinations(cases: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list
     for key in (key for case in expanded for key in case if key in RESERVED_KEYS or not isinstance(key, str)):
         raise InputError(f"A case cannot have the key {key!r}.")
     return expanded
+
+
+def _axis(values: Any) -> Collection[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return values if isinstance(values, Collection) and not isinstance(values, str | Mapping) else [values]
 
 
 def tests_and_benchmarks(operator: Operator) -> tuple[list[Params], list[Params]]:
