@@ -61,10 +61,8 @@ def check(
 ) -> None:
     """Check a function against its reference on every case, and time both."""
     files = [Path(name.rpartition(":")[0]) for name in (function, reference, inputs)]
-    output, options = (
-        Output(json_path, plot_path, inputs=files),
-        make_options(command=typed_command(), **given),
-    )
+    output = Output(json_path, plot_path, inputs=files)
+    options = make_options(command=typed_command(), **given)
     operator = Operator(
         cases=_cases(keys),
         backward=list(gradients) or backward,

@@ -87,9 +87,8 @@ class Gatekeeper:
     def _against_earlier(self, change: Change, new: Entry, task: Task) -> Check:
         if not isinstance(change.old, Entry) or change.old.digest == new.digest:
             run = self._judge.run(new, self._options, task=task)
-            return _alone(
-                change.path, run, "the same code" if isinstance(change.old, Entry) else "a new entry"
-            )
+            reason = "the same code" if isinstance(change.old, Entry) else "a new entry"
+            return _alone(change.path, run, reason)
         comparison, shifts = self._compare(change.old, new, task)
         # A change for the worse must show again in fresh processes, since one pair of them may be unlucky.
         if suspects := {(shift.measure, shift.case) for shift in shifts if self._is_worse(shift, new)}:
@@ -140,11 +139,9 @@ def _alone(path: str, run: Run, reason: str, is_verified: bool = True) -> Check:
 
 def _not_accepted(path: str, run: Run, where: str = "") -> Check:
     check = Check(path, "failed", f"{run.verdict}{where}", run.message, run)
-    return (
-        check
-        if run.verdict.is_judgement
-        else replace(check, status="unverified", gap=_gap(run.verdict, run.cause))
-    )
+    if run.verdict.is_judgement:
+        return check
+    return replace(check, status="unverified", gap=_gap(run.verdict, run.cause))
 
 
 def _gap(verdict: Verdict, cause: str | None) -> Gap:

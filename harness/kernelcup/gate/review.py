@@ -62,18 +62,15 @@ def review(
         searched = _in_order_of_trust(inner, snapshots.base)
         edited = [path for path in repository.changed_since(fork) if path.suffix not in PROSE_SUFFIXES]
         library = Library(snapshots, trees)
+        under_way = _Review(repository.root, edited, snapshots, library, gatekeeper, searched, every_entry)
         runs = []
-        for check in _Review(
-            repository.root, edited, snapshots, library, gatekeeper, searched, every_entry
-        ).checks():
+        for check in under_way.checks():
             runs += [check.run] if check.run else []
             yield _presentable(check, snapshots)
         if library.tasks or library.own_tasks:
             within = (path.relative_to(repository.root) for path in edited)
-            for check in uncovered_kernels(
-                trees, [path for path in within if path.parts[0] not in ROOTS], runs
-            ):
-                yield _presentable(check, snapshots)
+            code = [path for path in within if path.parts[0] not in ROOTS]
+            yield from (_presentable(check, snapshots) for check in uncovered_kernels(trees, code, runs))
         # What was read in a copy is an input of the gate where it lies in the repository.
         for path in [path.relative_to(folder) for path in INPUTS.paths if path.is_relative_to(folder)]:
             INPUTS.add(repository.root.joinpath(*path.parts[1:]))

@@ -69,19 +69,18 @@ def _grid(cases: Sequence[CaseResult]) -> Grid:
     headers, labels = case_columns(given) if any(given) else ([], [[] for _ in cases])
     times = [pass_times(case, cases) for case in cases]
     columns = {
-        "pass": [case.params.get(PASS, "forward") for case in cases] * any(PASS in c.params for c in cases),
-        "trial": [case.params.get(TRIAL, "") for case in cases] * any(TRIAL in c.params for c in cases),
+        "pass": [case.params.get(PASS, "forward") for case in cases],
+        "trial": [case.params.get(TRIAL, "") for case in cases],
         "verdict": [case.verdict.value for case in cases],
         ">error": [_error(case.accuracy.max_absolute_error) for case in cases],
-        ">time": [
-            text.duration(own) + "†" * case.bounded for case, (own, _) in zip(cases, times, strict=True)
-        ],
+        ">time": [text.duration(own) + "†" * c.bounded for c, (own, _) in zip(cases, times, strict=True)],
         ">speedup": [text.times(other / own if own and other else None) for own, other in times],
-        ">whole call": [text.duration(c.end_to_end_us) for c in cases]
-        * any(c.proof == "replay" for c in cases),
+        ">whole call": [
+            text.duration(c.end_to_end_us if c.proof == "replay" or c.bounded else None) for c in cases
+        ],
         ">peak memory": [text.memory(case.peak_memory_bytes) for case in cases],
     }
-    shown = {header: cells for header, cells in columns.items() if cells}
+    shown = {header: cells for header, cells in columns.items() if set(cells) - {"forward", "", "-"}}
     rows = [[*label, *cells] for label, *cells in zip(labels, *shown.values(), strict=True)]
     return Grid([*headers, *shown], rows)
 
@@ -94,10 +93,8 @@ def _paragraphs(run: Run) -> Iterator[Paragraph]:
         yield Paragraph("† Timed by the judge's clock: see the note.", style="dim")
     if printed := run.output.splitlines():
         ending = ", at the end:" if len(printed) > SHOWN_OUTPUT_LINES else ":"
-        yield from (
-            Paragraph(""),
-            Paragraph(f"It printed{ending}", "\n".join(printed[-SHOWN_OUTPUT_LINES:]), "dim"),
-        )
+        yield Paragraph("")
+        yield Paragraph(f"It printed{ending}", "\n".join(printed[-SHOWN_OUTPUT_LINES:]), "dim")
     failed = [case for case in cases if case.message]
     for number, case in enumerate(failed):
         body = case.message if number < FAILURES_IN_FULL else _telling_line(case.message)
