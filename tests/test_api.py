@@ -1,7 +1,11 @@
 """One judge, for many tasks and many threads."""
 
+import contextlib
 import json
 import shutil
+import sqlite3
+import subprocess
+import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
@@ -113,6 +117,15 @@ def test_cancelling_stops_an_entry_that_has_begun(judge_on):
     behind = judge.submit(GOOD, TEST, task=BLEND)
     assert testing.wait(120) and not behind.done()
     assert endless.cancel() and behind.result(120).verdict == "accepted"
+
+
+def test_a_run_is_saved_though_its_program_ends_without_waiting_for_it():
+    judge = f"Judge({str(BLEND)!r}, device='cpu', store='runs.db')"
+    subprocess.run(
+        [sys.executable, "-c", f"from kernelcup import Judge; {judge}.submit({GOOD!r})"], check=True
+    )
+    with contextlib.closing(sqlite3.connect("runs.db")) as store:
+        assert store.execute("SELECT verdict FROM runs").fetchall() == [("accepted",)]
 
 
 def test_a_lost_fork_server_costs_one_run_and_a_closed_judge_can_be_used_again():

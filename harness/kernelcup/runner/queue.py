@@ -114,7 +114,11 @@ class DeviceQueue:
         with self._lock:
             self._unfinished.discard(future)
         if future.set_running_or_notify_cancel():
-            self._finisher.submit(deliver)
+            try:
+                self._finisher.submit(deliver)
+            except RuntimeError:
+                # Python is exiting, and lets no thread take new work. The run must still be saved.
+                deliver()
 
     def _build_first(
         self,
