@@ -1,7 +1,6 @@
 """Source code as HTML, in colour."""
 
 import functools
-import threading
 
 import pygments
 from markupsafe import Markup, escape
@@ -11,19 +10,14 @@ from pygments.lexers import CudaLexer, PythonLexer
 from kernelcup.model.entry import COMPILED_SUFFIXES, HEADER_SUFFIXES
 from kernelcup.report import text
 
-# Colouring takes a millisecond or two for each thousand characters. So a longer file stays plain, as does
-# one that a busy server is asked for while it colours another.
+# Colouring takes a millisecond or two for each thousand characters, so a longer file stays plain.
 COLOURED_CHARACTERS = 40_000
-_COLOURING = threading.Lock()
 
 
 def source_html(name: str, source: str, in_colour: bool = True) -> Markup:
     is_code = name.endswith((".py", *COMPILED_SUFFIXES, *HEADER_SUFFIXES))
-    if in_colour and is_code and len(source) <= COLOURED_CHARACTERS and _COLOURING.acquire(blocking=False):
-        try:
-            return _coloured(source, name.endswith(".py"))
-        finally:
-            _COLOURING.release()
+    if in_colour and is_code and len(source) <= COLOURED_CHARACTERS:
+        return _coloured(source, name.endswith(".py"))
     return escape(text.printable(source))
 
 

@@ -1,7 +1,9 @@
 """Renders the site. What everyone sees alike is drawn once for each state of the results."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from datetime import datetime, timezone
+from time import monotonic
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -25,6 +27,8 @@ KEPT_PARTS = 128
 PAGE_ROWS = 100
 # A page stays quick to make and to load whatever was uploaded. `kernelcup show` prints the rest.
 SHOWN_CHARACTERS = 200_000
+# Colouring sources may take this share of the server's time.
+COLOURING_SHARE = 0.2
 
 
 class Clock(NamedTuple):
@@ -55,6 +59,7 @@ class Pages:
             "SHOWN_CHARACTERS": SHOWN_CHARACTERS,
         }
         self._parts: dict[tuple[Results, Hashable], Markup] = {}
+        self._next_colouring = monotonic()
 
     def warm_up(self) -> None:
         """Compiles the templates and the lexers, for which the first visitors would otherwise wait."""
@@ -62,6 +67,14 @@ class Pages:
             self.templates.get_template(name)
         for name in ("entry.py", "entry.cu"):
             source_html(name, "")
+
+    @contextlib.contextmanager
+    def colouring(self) -> Iterator[bool]:
+        """Tells whether a page may have colours, which take ten times as long as the rest of it."""
+        began = monotonic()
+        yield (is_allowed := began >= self._next_colouring)
+        if is_allowed:
+            self._next_colouring = began + (monotonic() - began) / COLOURING_SHARE
 
     def render(self, name: str, viewer: Member | None, **values: object) -> str:
         now, schedule = datetime.now(timezone.utc), self._service.contest.schedule

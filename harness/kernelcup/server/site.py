@@ -142,7 +142,7 @@ async def submission(request: Request, number: int) -> Response:
 
 
 @router.get("/runs/{run_id}")
-def run(request: Request, run_id: str) -> Response:
+async def run(request: Request, run_id: str) -> Response:
     service, viewer = service_of(request), viewer_of(request)
     stored, scoreboard = service.record(viewer, run_id), service.scoreboard
     run, final = stored.run, scoreboard.counting.final
@@ -150,23 +150,21 @@ def run(request: Request, run_id: str) -> Response:
     is_own = viewer is not None and service.is_own(viewer, run)
     sees_all = is_own or bool(viewer and viewer.team.is_organiser)
     results = scoreboard.results(live=bool(final) and not is_final)
-    return _page(
-        request,
-        "run",
-        run=run,
-        withdrawn=stored.withdrawn,
-        excluded=stored.excluded,
-        placing=placing(
-            run, scoreboard.team_name(run.author), results.boards, results.phase, stored.excluded
-        ),
-        latest=service.latest_judgements([run.submission]).get(run.submission)
-        if sees_all and not is_final
-        else None,
-        is_own=is_own,
-        is_final=is_final,
-        is_chosen=sees_all and run.submission in service.store.chosen(),
-        is_finalist=sees_all and run.submission in scoreboard.finalists(),
-    )
+    latest = service.latest_judgements([run.submission]) if sees_all and not is_final else {}
+    team = scoreboard.team_name(run.author)
+    values = {
+        "run": run,
+        "withdrawn": stored.withdrawn,
+        "excluded": stored.excluded,
+        "placing": placing(run, team, results.boards, results.phase, stored.excluded),
+        "latest": latest.get(run.submission),
+        "is_own": is_own,
+        "is_final": is_final,
+        "is_chosen": sees_all and run.submission in service.store.chosen(),
+        "is_finalist": sees_all and run.submission in scoreboard.finalists(),
+    }
+    with _pages(request).colouring() as in_colour:
+        return _page(request, "run", 200, in_colour=in_colour, **values)
 
 
 @router.post("/runs/{run_id}")

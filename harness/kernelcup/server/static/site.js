@@ -41,8 +41,9 @@ function personalise() {
 }
 
 async function refresh() {
-  const response = await fetch(location.href, { headers: { Accept: "text/html" }, signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (response.redirected) return location.replace(response.url);
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  const response = await fetch(location.href, { headers: { Accept: "text/html" }, redirect: "manual", signal });
+  if (response.type === "opaqueredirect") return location.reload();
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
   const state = fresh.querySelector("main")?.dataset.state;
   if (response.status >= 500 || !state) throw new Error(response.statusText);
