@@ -66,7 +66,7 @@ def agrees_with_cupti(starter: Path, run: Run) -> bool:
 
 
 def cupti_us(starter: Path, rows: int) -> float:
-    """The kernel's median time with a cold L2 cache, as in a replay, and with its data in many places."""
+    """The kernel's median time with a cold L2 cache, and with its data in many places."""
     import torch
 
     from kernelcup.cuda.programs import L2Flush
