@@ -13,6 +13,7 @@ from kernelcup import InputError, Verdict
 from kernelcup.contest.reading import read_contest
 from kernelcup.model.run import Environment
 from kernelcup.results.contests import record_rules
+from kernelcup.results.scoreboard import Scoreboard
 from kernelcup.results.store import Store
 from serving import (
     BLEND_VERSION,
@@ -121,6 +122,7 @@ def test_a_final_is_refused_while_an_entry_has_no_judgement_on_the_present_versi
     stored_run(500, "slowest"), stored_run(None, "eve", verdict=Verdict.UNSUPPORTED, ranked=False)
     waiting = [stored_run(10, "ada", task_version="0" * 12)]
     waiting.append(stored_run(None, "bo", verdict=Verdict.JUDGE_ERROR, ranked=False))
+    waiting.append(stored_run(None, "fay", verdict=Verdict.TASK_ERROR, ranked=False))
     waiting.append(timed := stored_run(20, "di", task_version="0" * 12))
     stored_run(None, "di", 0, submission=timed.submission, entry=timed.entry, ranked=False)
     for run in waiting:
@@ -239,6 +241,32 @@ def test_the_api_takes_what_its_description_says(cpu):
             "limit of 16 KiB"
             in visitor.post("/api/submissions", json=upload | {"metadata": {"a": "x" * 20000}}).text
         )
+
+
+def test_an_upload_too_deeply_nested_to_store_is_not_queued():
+    (ada,) = invite("ada")
+    upload = json.dumps({"entry": {"name": "mine", "files": {"mine.py": RIGHT}}, "metadata": {"a": "LISTS"}})
+    with server_thread() as url, Visitor(url, ada) as visitor:
+        for lists, code in ((31, 200), (32, 400), (900, 400)):
+            body = upload.replace('"LISTS"', "[" * lists + "]" * lists)
+            answer = visitor.post("/api/submissions", content=body)
+            assert (answer.status_code, "32 levels" in answer.text) == (code, code == 400)
+        assert len(visitor.read("/api/submissions")) == 1
+
+
+def test_a_run_that_is_stored_while_the_boards_are_drawn_shows_in_the_next_answer(monkeypatch):
+    stored_run(20, "ada")
+    notices = Scoreboard.notices
+
+    def notices_after_a_run(scoreboard):
+        monkeypatch.setattr(Scoreboard, "notices", notices)
+        stored_run(10, "bo")
+        return notices(scoreboard)
+
+    monkeypatch.setattr(Scoreboard, "notices", notices_after_a_run)
+    with server_thread() as url, Visitor(url) as anyone:
+        for expected in (["ada"], ["bo", "ada"]):
+            assert [row["author"] for row in anyone.read("/api/boards")["boards"][0]["rows"]] == expected
 
 
 def test_a_server_answers_in_pages_and_the_client_joins_them(monkeypatch):

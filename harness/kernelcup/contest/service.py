@@ -32,6 +32,8 @@ from kernelcup.results.store import Change, NoSuchRun, Store, Summary
 RESERVE_BYTES = 64 << 20
 COMMAND_CHARACTERS = 2000
 METADATA_BYTES = 16 << 10
+# JSON that only just fits Python's stack here would overflow it when its run is stored, and hold up the queue.
+NESTED_LEVELS = 32
 # The boards of one answer share this many rows. Teams' bests are in memory, and all runs must be read.
 BEST_ROWS, EVERY_RUN_ROWS, FEWEST_ROWS = 5000, 100, 10
 
@@ -101,6 +103,8 @@ class Service:
     ) -> Status:
         """Once this returns, the submission will be judged. One whose id is known is not queued again."""
         self.check_open(member, moment(received))
+        if any(_is_deeper(value, NESTED_LEVELS) for value in (upload.metadata, upload.choices.overrides)):
+            raise InputError(f"`metadata` and `overrides` may be nested at most {NESTED_LEVELS} levels deep.")
         if len(msgspec.json.encode(upload.metadata)) > METADATA_BYTES:
             raise InputError(f"`metadata` is over the limit of {METADATA_BYTES >> 10} KiB.")
         entry = replace(checked_entry(_with_main_file(upload.entry)), author=member.team.name)
@@ -275,6 +279,13 @@ def _hand_store_to(contest: Contest, store: Store) -> None:
             "what the contest hides: give the file, or another --store."
         )
     record_rules(store, contest.rules if contest.file else None, contest.file)
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
 
 
 def _with_main_file(entry: Entry) -> Entry:

@@ -121,7 +121,8 @@ class Counting:
         """
         return self.summaries(
             f"""NOT altered AND (
-                verdict = 'judge_error' OR NOT {_IS_PRESENT} AND device != 'none' AND {_IS_JUDGEMENT}
+                verdict IN ('judge_error', 'task_error')
+                OR NOT {_IS_PRESENT} AND device != 'none' AND {_IS_JUDGEMENT}
             ) AND {REJUDGEABLE} AND coalesce({EXCLUSION}, 'outdated') = 'outdated' AND NOT EXISTS (
                 SELECT 1 FROM runs AS present INDEXED BY by_submission
                 WHERE present.submission = runs.submission AND {_IS_JUDGEMENT} AND {_IS_PRESENT}

@@ -104,12 +104,13 @@ class Scoreboard:
         """Computes an answer once, and keeps it until the store changes."""
         with self._lock:
             self._catch_up()
-            if question not in self._answers:
-                found = answer()
-                if len(self._answers) >= KEPT_ANSWERS:
-                    self._answers.clear()
-                self._answers[question] = found
-            kept: Answer = self._answers[question]
+            # If the store changes while the answer is computed, these are dropped, and it goes with them.
+            answers = self._answers
+            if question not in answers:
+                if len(answers) >= KEPT_ANSWERS:
+                    answers.clear()
+                answers[question] = answer()
+            kept: Answer = answers[question]
             return kept
 
     def final_runs(self) -> list[Summary]:
