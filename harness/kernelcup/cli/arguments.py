@@ -26,11 +26,11 @@ def connect(url: str) -> "Server":
     return Server(url)
 
 
-def existing_store(path: Path) -> Store:
-    """Opens a store in order to change it. A mistyped path must not make an empty one."""
+def existing_store(path: Path, writing: bool = True) -> Store:
+    """A mistyped path must neither make an empty store nor pass for one."""
     if not path.exists():
         raise InputError(f"There is no store {path}.")
-    return Store(path, writing=True)
+    return Store(path, writing)
 
 
 def choose_task(given: str | None, collections: Sequence[Path], hint: str | None) -> Task:

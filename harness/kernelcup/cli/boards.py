@@ -6,7 +6,7 @@ import click
 from msgspec.structs import replace
 
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import connect
+from kernelcup.cli.arguments import connect, existing_store
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, write
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Run
@@ -72,12 +72,8 @@ def leaderboard(
     if server:
         with connect(server) as remote:
             served = remote.boards(task, every_run)
-        boards, phase, notices, nothing = (
-            served.boards,
-            served.phase,
-            served.notices,
-            "No run has been ranked yet.",
-        )
+        boards, phase, notices = served.boards, served.phase, served.notices
+        nothing = "No run has been ranked yet."
     else:
         with Store(store_path) as store:
             scoreboard = scoreboard_of(store, task, ignore_contest)
@@ -93,7 +89,7 @@ def leaderboard(
         show_boards(output.terminal, boards, top or TABLE_ROWS)
     boards = [replace(board, rows=board.rows[:top]) for board in boards]
     output.json({"boards": boards, "phase": phase, "notices": notices})
-    notices = phase_note(phase, live and bool(notices)) + notices
+    notices = phase_note(phase, notices, live) + notices
     if csv_path:
         write(csv_path, boards_as_csv(boards, notices))
     if markdown_path:
@@ -130,9 +126,8 @@ def report(
     """
     from kernelcup.report.page import ABRIDGED, render_page
 
-    require_store(store_path)
-    output = Output(None, html_path)
-    with Store(store_path) as store:
+    with existing_store(store_path, writing=False) as store:
+        output = Output(None, html_path)
         if task and not store.history(task, limit=1):
             raise InputError(nothing_found(store, "runs", task))
         scoreboard = scoreboard_of(store, task, ignore_contest)
@@ -162,11 +157,6 @@ def warn_if_overtaken(store: Store) -> None:
     if (rules := stored_rules(store)) and published_final(store, rules):
         for notice in Scoreboard(store, rules).notices():
             Terminal(stderr=True).line(notice, "bold yellow")
-
-
-def require_store(path: Path) -> None:
-    if not path.exists():
-        raise InputError(f"There is no store {path}.")
 
 
 def nothing_found(store: Store, what: str, task: str | None) -> str:

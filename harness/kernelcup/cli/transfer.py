@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from kernelcup.cli import flags
-from kernelcup.cli.boards import require_store
+from kernelcup.cli.arguments import existing_store
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, made_folder, writing
 from kernelcup.formats.catalog import task_names
 from kernelcup.formats.exports import read_runs
@@ -40,13 +40,12 @@ def export(path: Path, kind: str, task: str | None, collections: tuple[Path, ...
 
     For KernelBench's analysis script, write a FOLDER. With --tasks, problems without an entry count too.
     """
-    require_store(store_path)
-    with Store(store_path) as store:
-        standing = counted_runs(store, task)
+    with existing_store(store_path, writing=False) as store:
         if kind == "kernelbench":
-            _write_kernelbench(path, standing, collections)
+            _write_kernelbench(path, counted_runs(store, task), collections)
         elif kind == "flashinfer":
-            _write_lines(path, (trace for run in standing for trace in flashinfer_traces(run)), "trace")
+            traces = (trace for run in counted_runs(store, task) for trace in flashinfer_traces(run))
+            _write_lines(path, traces, "trace")
         else:
             _write_lines(path, export_lines(store, task), "run")
 
@@ -96,9 +95,8 @@ def import_runs(paths: tuple[Path, ...], runs_only: bool, store_path: Path) -> N
 @flags.store
 def backup(path: Path, store_path: Path) -> None:
     """Copy the whole store to a new file. This is safe while a server runs, and after one has crashed."""
-    require_store(store_path)
-    if path.exists():
-        raise InputError(f"{path} exists already, and was left as it is.")
-    with Store(store_path):
+    with existing_store(store_path, writing=False):
+        if path.exists():
+            raise InputError(f"{path} exists already, and was left as it is.")
         back_up(store_path, made_folder(path.parent) / path.name)
     Output(None).terminal.line(f"Wrote {path}. To use it, give it as --store.")

@@ -122,7 +122,7 @@ def _with_hidden_cases(task: Task, listed: ListedTask, document: YamlFile, keys:
 
 
 def _cases(task: Task, listed: list[Params], document: YamlFile, keys: Keys) -> list[Params]:
-    """A mistake here would otherwise come to light only after the deadline."""
+    """Checks hidden cases against the public ones, or a mistake would show only after the deadline."""
     public = task.tests + task.benchmarks
     known = {key for params in public for key in params}
     # FlashInfer's cases say how their inputs are drawn, beside their sizes.

@@ -32,7 +32,7 @@ from kernelcup.results.store import Change, NoSuchRun, Store, Summary
 RESERVE_BYTES = 64 << 20
 COMMAND_CHARACTERS = 2000
 METADATA_BYTES = 16 << 10
-# JSON that only just fits Python's stack here would overflow it when its run is stored, and hold up the queue.
+# JSON that only just fits Python's stack here would overflow it in the store, and hold up the queue.
 NESTED_LEVELS = 32
 # The boards of one answer share this many rows. Teams' bests are in memory, and all runs must be read.
 BEST_ROWS, EVERY_RUN_ROWS, FEWEST_ROWS = 5000, 100, 10

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelcup.model.python import parse_iso_time
 from kernelcup.model.run import Run
+from kernelcup.model.submission import moment
 from kernelcup.report import text
 from kernelcup.report.runs import case_columns
 from kernelcup.results.ranking import Row
@@ -82,14 +82,11 @@ def case_chart(runs: Sequence[Run]) -> CaseChart | None:
 
 
 def record_chart(records: list[Row], until: str) -> RecordChart:
-    def seconds(created: str) -> float:
-        return parse_iso_time(created).timestamp()
-
-    axis, start = LogAxis([row.score_us for row in records]), seconds(records[0].created)
-    span_s = max(seconds(until) - start, 1.0)
+    axis, start = LogAxis([row.score_us for row in records]), moment(records[0].created)
+    span_s = max((moment(until) - start).total_seconds(), 1.0)
     marks = [
         Mark(
-            round(2 + 94 * (seconds(row.created) - start) / span_s, 2),
+            round(2 + 94 * (moment(row.created) - start).total_seconds() / span_s, 2),
             100 - axis.place(row.score_us),
             f"{text.name(row.author)}: {text.duration(row.score_us)} on {text.date(row.created)}",
         )

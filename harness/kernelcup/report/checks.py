@@ -118,7 +118,7 @@ def _tally(run: Run, cases: Sequence[CaseResult]) -> str:
 
 
 def _telling_line(message: str) -> str:
-    """In a traceback, that is the first line after the frames."""
+    """Gives the line that names the fault, which in a traceback is the first after the frames."""
     lines = (line for line in message.splitlines() if not line.startswith(("Traceback", " ")))
     return next(lines, "")
 

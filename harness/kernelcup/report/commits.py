@@ -56,10 +56,10 @@ def histories(runs: Iterable[Run]) -> list[FunctionHistory]:
 
 
 def _committed(run: Run) -> float:
-    """Older commits may have been judged later, to fill the history in."""
+    """Gives the commit's own time if it is known, since an old commit may be judged after newer ones."""
     try:
-        return parse_iso_time(run.metadata["committed"].replace("Z", "+00:00")).timestamp()
-    except (LookupError, AttributeError, ValueError):
+        return parse_iso_time(run.metadata["committed"]).timestamp()
+    except (LookupError, TypeError, ValueError):
         return parse_iso_time(run.created).timestamp()
 
 

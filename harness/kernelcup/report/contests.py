@@ -19,13 +19,13 @@ PHASE_NOTES = {
 }
 
 
-def phase_note(phase: Phase, live: bool) -> list[str]:
+def phase_note(phase: Phase, notices: Sequence[str], live: bool) -> list[str]:
     """A live view has a notice of its own where it differs from the public one."""
-    return [PHASE_NOTES[phase]] if phase in PHASE_NOTES and not live else []
+    return [PHASE_NOTES[phase]] if phase in PHASE_NOTES and not (live and notices) else []
 
 
 def show_notices(terminal: Terminal, phase: Phase, notices: Sequence[str], live: bool = False) -> None:
-    for note in phase_note(phase, live and bool(notices)):
+    for note in phase_note(phase, notices, live):
         terminal.line(note, "cyan")
     for notice in notices:
         terminal.line(notice, "bold yellow")

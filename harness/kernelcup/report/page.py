@@ -70,7 +70,7 @@ def render_page(
     html = environment.get_template("report.html").render(
         rules=rules,
         phase=results.phase,
-        phase_notes=phase_note(results.phase, live and bool(notices)),
+        phase_notes=phase_note(results.phase, notices, live),
         notices=notices,
         standings=standings,
         teams=teams,

@@ -10,7 +10,8 @@ from kernelcup.report import text
 from kernelcup.report.terminal import Grid, Terminal, verdict_style
 from kernelcup.results.contests import Phase
 from kernelcup.results.counting import Exclusion
-from kernelcup.results.ranking import Board, board_for
+from kernelcup.results.ranking import Board
+from kernelcup.results.store import Summary
 
 SHOWN_OUTPUT_LINES = 20
 KERNEL_NAME_CHARACTERS = 60
@@ -71,11 +72,10 @@ def placing(run: Run, team: str, boards: Sequence[Board], phase: Phase, excluded
         return f"Not ranked{': the seed, cases or variables were set' if run.altered else ''}."
     if excluded:
         return f"It is on no board, because {excluded.reason}."
-    board, key = board_for(run, boards), name_key(team)
-    own = next((row for row in board.rows if name_key(row.author) == key), None) if board else None
+    rows = next((board.rows for board in boards if board.key == Summary.of(run).board), [])
     words = []
-    if board and own:
-        place = f"rank {own.rank} of {len(board.rows)}"
+    if own := next((row for row in rows if name_key(row.author) == name_key(team)), None):
+        place = f"rank {own.rank} of {len(rows)}"
         if own.gap:
             place += f", {own.gap:.1%} behind the leader{' but within the noise' if own.rank == 1 else ''}"
         best = "" if own.id == run.id else f", with another run of {text.duration(own.score_us)}"

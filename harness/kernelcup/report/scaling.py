@@ -19,7 +19,7 @@ LEAST_LABEL_DISTANCE = 14
 
 
 class Plot(NamedTuple):
-    """A notebook shows it."""
+    """An SVG picture, which a notebook shows by itself and a script can save."""
 
     svg: str
 
@@ -36,13 +36,13 @@ class Plot(NamedTuple):
 class Panel(NamedTuple):
     title: str
     lines: list[list[Mark]]
-    """The function's, and then the reference's."""
+    """The function's line comes first, and then the reference's."""
     sizes: list[tuple[float, str]]
     times: list[tuple[float, str]]
 
 
 def pass_times(case: CaseResult, cases: Sequence[CaseResult]) -> tuple[float | None, float | None]:
-    """The function's time and the reference's, for the case's pass alone."""
+    """Gives the function's time and the reference's, for the case's pass alone."""
     if PASS not in case.params:
         return case.time_us, case.baseline_us
     forward = forward_of(case, cases)

@@ -15,7 +15,7 @@ SCORES = {
 
 
 def case_grids(statement: TaskStatement, gpu_only: bool = False) -> dict[str, Grid]:
-    """By their titles."""
+    """Gives a table for each list of cases that the task has, under its title."""
     lists = {"Tests": statement.tests, "Benchmarks": statement.benchmarks}
     if not gpu_only:
         lists["Tests without a GPU"] = statement.cpu_tests or []

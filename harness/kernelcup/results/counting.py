@@ -10,7 +10,7 @@ from kernelcup.model.python import StrEnum
 from kernelcup.model.run import Run, Verdict
 from kernelcup.results.contests import Rules, Schedule, published_final
 from kernelcup.results.database import as_text
-from kernelcup.results.store import REJUDGEABLE, SUMMARY_COLUMNS, Store, Summary
+from kernelcup.results.store import REJUDGEABLE, Store, Summary
 
 
 class Exclusion(StrEnum):
@@ -90,8 +90,7 @@ class Counting:
         return self._store.database.query(query, **self._values, **values)
 
     def summaries(self, where: str, **values: object) -> list[Summary]:
-        rows = self.query(f"SELECT {SUMMARY_COLUMNS} FROM runs WHERE {where}", **values)
-        return [Summary._make(row) for row in rows]
+        return self._store.select(where, **self._values, **values)
 
     def exclusions(self, run_ids: Iterable[str]) -> dict[str, Exclusion]:
         """Gives the reason for each of these runs that does not count."""

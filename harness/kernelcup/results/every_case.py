@@ -54,7 +54,7 @@ def every_case(task: Task, cases: list[Case], result: EntryResult, last: Failure
 
 
 def forward_of(case: CaseResult, cases: Sequence[CaseResult]) -> CaseResult | None:
-    """For a case with a backward pass, the same case without it, if both were timed in the same way."""
+    """For a case with a backward pass, finds the same case without it, if both were timed alike."""
     alone = {key: value for key, value in case.params.items() if key != PASS}
     alike = (
         other for other in cases if other.params == alone and other.time_us and other.proof == case.proof

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from kernelcup.model.run import Run
 from kernelcup.model.statistics import lasting_error_us
 from kernelcup.results.store import BoardKey, Store, Summary
 
@@ -71,10 +70,6 @@ def rank(store: Store, runs: Iterable[Summary], final: bool = False) -> list[Boa
         key=lambda board: (max(run.created for run in runs_by_board[board.key]), board.key), reverse=True
     )
     return sorted(boards, key=lambda board: board.task)
-
-
-def board_for(run: Run, boards: Iterable[Board]) -> Board | None:
-    return next((board for board in boards if board.key == Summary.of(run).board), None)
 
 
 def quickest_first(runs: Iterable[Summary]) -> list[Summary]:

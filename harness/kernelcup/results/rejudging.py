@@ -7,7 +7,7 @@ from kernelcup.results.store import Store, Summary
 
 
 def share_judgement(store: Store, run: Run, began: str) -> None:
-    """A run that was judged since `began` replaces theirs. An older one goes to those that have none."""
+    """A run judged since `began` replaces each twin's judgement. An older run goes to twins that lack one."""
     if not run.verdict.is_judgement:
         return
 

@@ -163,11 +163,9 @@ class Scoreboard:
 
     def _notices(self, phase: Phase, live: bool) -> list[str]:
         if final := self.counting.final:
-            return (
-                ["These results are on the public cases. They are not the final's."]
-                if live
-                else self._on(final)
-            )
+            if live:
+                return ["These results are on the public cases. They are not the final's."]
+            return self._notices_on(final)
         if phase is Phase.FROZEN and live:
             return ["These results are live. The public boards are frozen, and do not show them."]
         end = {Phase.FROZEN: self._schedule.freeze, Phase.ENDED: self._schedule.deadline}.get(phase)
@@ -182,7 +180,7 @@ class Scoreboard:
             return [f"The boards may still change: the queue holds {entries} from before the {event}."]
         return []
 
-    def _on(self, final: PublishedFinal) -> list[str]:
+    def _notices_on(self, final: PublishedFinal) -> list[str]:
         """Compares a final with the one that would be judged now."""
         assert self.rules
         versions = self.rules.final_versions

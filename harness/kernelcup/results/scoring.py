@@ -92,7 +92,7 @@ def make_run(request: Request, report: JobReport, index: int = 0) -> Run:
 
 
 def run_as_published(request: Request, report: JobReport) -> Run:
-    """What the format's own rule makes of an entry that only ours refuse. Otherwise this has no score."""
+    """Makes the run that the format's own rule would give. It has a score only if ours alone refused it."""
     result = EntryResult(benchmarks=report.finished.benchmarks_as_published)
     return make_run(
         request, report._replace(finished=replace(report.finished, failure=None, results=[result]))
@@ -121,7 +121,7 @@ def lent_run(run: Run, submission: Submission, choices: Choices) -> Run:
 
 
 def with_baseline(run: Run, times_us: list[float], ranking_by: RankingBy) -> Run:
-    """There is a time for each benchmark that the run has timed."""
+    """Adds the baseline's times, one for each benchmark that the run has timed, and the speedup."""
     times = iter(times_us)
     benchmarks = tuple(
         replace(case, baseline_us=next(times)) if case.time_us else case for case in run.benchmarks

@@ -63,7 +63,7 @@ class Summary(NamedTuple):
 
 
 _RUN_COLUMNS = Summary._fields[:-1]
-SUMMARY_COLUMNS = f"{', '.join(_RUN_COLUMNS)}, (SELECT received FROM submissions WHERE id = runs.submission)"
+_RECEIVED = "(SELECT received FROM submissions WHERE id = runs.submission)"
 _WITHDRAWN = "submission IN (SELECT submission FROM withdrawn)"
 _IN_A_FINAL = "id IN (SELECT run FROM final_runs)"
 REJUDGEABLE = f"mode = 'leaderboard' AND NOT ({_WITHDRAWN} OR {_IN_A_FINAL} OR submission IN never_rejudged)"
@@ -179,21 +179,25 @@ class Store:
             known = {"received": received, "task": task, "metadata": msgspec.json.decode(metadata)}
         return Submission(entry=sent, id=submission_id, **known)
 
+    def select(self, where: str, **values: object) -> list[Summary]:
+        query = f"SELECT {', '.join(_RUN_COLUMNS)}, {_RECEIVED} FROM runs WHERE {where}"
+        return [Summary._make(row) for row in self.database.query(query, **values)]
+
     def history(
         self, task: str | None = None, author: str | None = None, limit: int = -1, offset: int = 0
     ) -> list[Summary]:
         """Lists runs from the newest to the oldest, whether or not they count."""
         where = f"{_OF_TASK} AND author_key = :author" if author else _OF_TASK
         values = {"task": task, "author": author and name_key(author), "limit": limit, "offset": offset}
-        return self._summaries(f"{where} ORDER BY created DESC LIMIT :limit OFFSET :offset", **values)
+        return self.select(f"{where} ORDER BY created DESC LIMIT :limit OFFSET :offset", **values)
 
     def summaries(self, run_ids: Iterable[str]) -> list[Summary]:
-        return self._summaries("id IN (SELECT value FROM json_each(:ids))", ids=as_text(list(run_ids)))
+        return self.select("id IN (SELECT value FROM json_each(:ids))", ids=as_text(list(run_ids)))
 
     def runs_of(self, submission_ids: Iterable[str]) -> list[Summary]:
         """Lists the runs of these submissions, oldest first, without those of any final."""
         where = f"submission IN (SELECT value FROM json_each(:ids)) AND NOT {_IN_A_FINAL} ORDER BY created"
-        return self._summaries(where, ids=as_text(list(submission_ids)))
+        return self.select(where, ids=as_text(list(submission_ids)))
 
     def choose(self, run: Run) -> None:
         """Makes the run's submission its team's entry for the final, in place of an earlier choice."""
@@ -216,12 +220,12 @@ class Store:
         """Gives a run for each author's source, oldest first. One sent twice keeps its earlier time."""
         first = f"""SELECT id, min(received_s) FROM runs WHERE {_OF_TASK} AND {REJUDGEABLE}
                     GROUP BY author_key, digest"""
-        return self._summaries(f"id IN (SELECT id FROM ({first})) ORDER BY received_s", task=task)
+        return self.select(f"id IN (SELECT id FROM ({first})) ORDER BY received_s", task=task)
 
     def twins(self, run: Run) -> list[Summary]:
         """Lists the runs that `rejudge` takes for one entry: the same author's, of the same source."""
         where = f"(digest, task, +author_key) = (:digest, :task, :author) AND {REJUDGEABLE}"
-        return self._summaries(where, digest=run.entry.digest, task=run.task, author=name_key(run.author))
+        return self.select(where, digest=run.entry.digest, task=run.task, author=name_key(run.author))
 
     def clock_cause(self, run_id: str) -> str | None:
         """Tells why a GPU's run was timed by the judge's clock. A CPU's run has no such cause."""
@@ -235,14 +239,14 @@ class Store:
                    :metadata = (SELECT metadata FROM submissions WHERE submissions.id = submission)
                    OR submission IN unknown_metadata) ORDER BY created"""
         same = {"digest": entry.digest, "name": entry.name, "author": entry.author}
-        return self._summaries(where, task=task, metadata=as_text(submission.metadata), **same)
+        return self.select(where, task=task, metadata=as_text(submission.metadata), **same)
 
     def lendable(self, digest: str, task: str) -> list[Summary]:
         """Lists the runs in which a source was really judged, newest first. A withdrawn source has none."""
         source = "digest = :digest AND task = :task"
         where = f"""{source} AND NOT EXISTS (SELECT 1 FROM runs WHERE {source} AND {_WITHDRAWN})
                     GROUP BY created ORDER BY created DESC"""
-        return self._summaries(where, digest=digest, task=task)
+        return self.select(where, digest=digest, task=task)
 
     def task_names(self) -> list[str]:
         return [name for (name,) in self.database.query("SELECT DISTINCT task FROM runs")]
@@ -264,9 +268,3 @@ class Store:
         if withdrawal:
             self.database.put("withdrawals", submission=run.submission, **msgspec.structs.asdict(withdrawal))
         return is_new
-
-    def _summaries(self, where: str, **values: object) -> list[Summary]:
-        return [
-            Summary._make(row)
-            for row in self.database.query(f"SELECT {SUMMARY_COLUMNS} FROM runs WHERE {where}", **values)
-        ]

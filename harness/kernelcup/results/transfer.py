@@ -70,12 +70,8 @@ def import_lines(store: Store, lines: Iterable[tuple[Run, Additions]], runs_only
             added, known = added + is_new, known + 1 - is_new
             if additions.contest and additions.contest not in contests:
                 contests.append(additions.contest)
-            if (
-                is_new
-                and (exclusion := additions.excluded)
-                and exclusion.is_lasting
-                and not additions.withdrawn
-            ):
+            exclusion = additions.excluded
+            if is_new and exclusion and exclusion.is_lasting and not additions.withdrawn:
                 excluded.append((run.submission, exclusion))
         if has_adopted := is_empty and len(contests) == 1 and not runs_only:
             _adopt(store, contests[0])
