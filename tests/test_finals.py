@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -12,7 +13,8 @@ import pytest
 from kernelcup import InputError, Verdict
 from kernelcup.contest.reading import read_contest
 from kernelcup.model.run import Environment
-from kernelcup.results.contests import record_rules
+from kernelcup.results.contests import record_rules, stored_rules
+from kernelcup.results.database import StoreUnusable
 from kernelcup.results.scoreboard import Scoreboard
 from kernelcup.results.store import Store
 from serving import (
@@ -267,6 +269,18 @@ def test_a_run_that_is_stored_while_the_boards_are_drawn_shows_in_the_next_answe
     with server_thread() as url, Visitor(url) as anyone:
         for expected in (["ada"], ["bo", "ada"]):
             assert [row["author"] for row in anyone.read("/api/boards")["boards"][0]["rows"]] == expected
+
+
+def test_a_ban_reaches_the_boards_although_the_store_once_failed_to_answer(monkeypatch):
+    invite("ada", "bo"), stored_run(20, "ada"), stored_run(10, "bo"), as_served()
+    with Store(STORE) as store:
+        scoreboard = Scoreboard(store, stored_rules(store))
+        assert len(scoreboard.standings().rows) == 2
+        command("ban", "bo", "--reason", "copied")
+        with monkeypatch.context() as patch, pytest.raises(InputError, match="I/O error"):
+            patch.setattr(store, "summaries", Mock(side_effect=StoreUnusable(STORE, "disk I/O error")))
+            scoreboard.standings()
+        assert [row.team for row in scoreboard.standings().rows] == ["ada"]
 
 
 def test_a_server_answers_in_pages_and_the_client_joins_them(monkeypatch):

@@ -205,6 +205,8 @@ class Scoreboard:
         database, known = self.store.database, self._revision
         if (latest := Revision(*database.query(f"SELECT count, {_LAST_ROWS} FROM edits")[0])) == known:
             return
+        # If a query fails on the way, the next call must read everything again.
+        self._revision = None
         authors = known and {key for (key,) in database.query(_CHANGED_AUTHORS, **known._asdict())}
         if not known or latest.edits != known.edits:
             self._counting = Counting(self.store, self.rules, self._with_teams)
