@@ -86,13 +86,13 @@ async def submit(
 
     `read` adds to the list that it is given the names of any files that it leaves out.
     """
-    received, left_out = now(), list[str]()
 
-    def queue() -> Status:
+    def queue(received: str) -> Status:
+        left_out: list[str] = []
         upload = read(left_out)
         return service_of(request).submit(member, upload, received, _abridged(left_out), submission_id)
 
-    return await anyio.to_thread.run_sync(queue, limiter=_UPLOADS)
+    return await anyio.to_thread.run_sync(queue, now(), limiter=_UPLOADS)
 
 
 async def submit_file(
