@@ -181,9 +181,9 @@ def test_nobody_wins_a_final_that_everybody_fails():
         )
 
 
-@pytest.mark.parametrize("event", ["start", "deadline"])
-def test_a_server_without_the_file_cannot_open_a_contest_that_is_not_over(event):
-    as_served(**{event: hours_from_now(1)})
+@pytest.mark.parametrize("key", ["start", "deadline", "public_sources"])
+def test_a_server_without_the_file_cannot_open_a_contest_that_hides_something(key):
+    as_served(**{key: False if key == "public_sources" else hours_from_now(1)})
     assert (
         "belongs to Winter cup"
         in cli("serve", "--port", 0, "--device", "cpu", "--allow-weak-sandbox", expect=2).stderr

@@ -18,6 +18,15 @@ def test_a_sweep_needs_the_sandbox_unless_a_flag_says_otherwise(tmp_path):
     assert "1 accepted" in cli(*words, "--allow-weak-sandbox", KERNELCUP_SANDBOX="none").stdout
 
 
+def test_a_line_that_is_nested_almost_to_the_end_of_the_stack_fails_alone():
+    lines = [f'{{"source": 5, "deep": {"[" * levels}{"]" * levels}}}' for levels in range(940, 1000, 4)]
+    lines.append(json.dumps({"source": PLAIN.read_text(), "shallow": [[1]]}))
+    path = write("lines.jsonl", "\n".join(lines))
+    *deep, last = cli_json("sweep", "--task", BLEND, path, "--mode", "test", "--device", "cpu")["results"]
+    assert {run["cause"] for run in deep} == {"unreadable"} and "32 levels" in deep[0]["message"]
+    assert (last["verdict"], last["metadata"]) == ("accepted", {"shallow": [[1]]})
+
+
 def test_only_what_loaded_code_from_outside_itself_is_judged_again(tmp_path, monkeypatch):
     library = write("outside/mylib/ops.py", "raise ValueError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "outside"))

@@ -19,7 +19,7 @@ from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Choices, Limits, Options
 from kernelcup.model.run import Run, Verdict
-from kernelcup.model.submission import Submission, moment, name_key, new_id
+from kernelcup.model.submission import NESTED_LEVELS, Submission, is_too_deep, moment, name_key, new_id
 from kernelcup.model.task import Task
 from kernelcup.results.contests import Phase, Schedule, record_rules, stored_rules
 from kernelcup.results.counting import Exclusion
@@ -32,8 +32,6 @@ from kernelcup.results.store import Change, NoSuchRun, Store, Summary
 RESERVE_BYTES = 64 << 20
 COMMAND_CHARACTERS = 2000
 METADATA_BYTES = 16 << 10
-# JSON that only just fits Python's stack here would overflow it in the store, and hold up the queue.
-NESTED_LEVELS = 32
 # The boards of one answer share this many rows. Teams' bests are in memory, and all runs must be read.
 BEST_ROWS, EVERY_RUN_ROWS, FEWEST_ROWS = 5000, 100, 10
 
@@ -103,7 +101,7 @@ class Service:
     ) -> Status:
         """Once this returns, the submission will be judged. One whose id is known is not queued again."""
         self.check_open(member, moment(received))
-        if any(_is_deeper(value, NESTED_LEVELS) for value in (upload.metadata, upload.choices.overrides)):
+        if is_too_deep(upload.metadata) or is_too_deep(upload.choices.overrides):
             raise InputError(f"`metadata` and `overrides` may be nested at most {NESTED_LEVELS} levels deep.")
         if len(msgspec.json.encode(upload.metadata)) > METADATA_BYTES:
             raise InputError(f"`metadata` is over the limit of {METADATA_BYTES >> 10} KiB.")
@@ -271,21 +269,14 @@ def _refuse_banned(member: Member) -> None:
 
 
 def _hand_store_to(contest: Contest, store: Store) -> None:
-    known = stored_rules(store)
-    has_times = known is not None and known.schedule != Schedule()
-    if not contest.file and known and has_times and not Scoreboard(store, known).phase().is_over:
-        raise InputError(
-            f"{store.path} belongs to {known.name}, which is not over. Without its file a server would show "
-            "what the contest hides: give the file, or another --store."
-        )
+    if not contest.file and (known := stored_rules(store)):
+        is_under_way = known.schedule != Schedule() and not Scoreboard(store, known).phase().is_over
+        if is_under_way or not known.public_sources:
+            raise InputError(
+                f"{store.path} belongs to {known.name}. Without its file, what that contest hides would be "
+                "shown: give the file, or another --store."
+            )
     record_rules(store, contest.rules if contest.file else None, contest.file)
-
-
-def _is_deeper(value: object, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
 
 
 def _with_main_file(entry: Entry) -> Entry:

@@ -29,7 +29,7 @@ from kernelcup.formats.replies import code_in
 from kernelcup.formats.text import INPUTS, checked_files, read_opening, valid_unicode
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
-from kernelcup.model.submission import Reference, Submission
+from kernelcup.model.submission import NESTED_LEVELS, Reference, Submission, is_too_deep
 
 Source = str | Path | dict[str, Any] | Entry | Submission
 """A string is Python source, a path names a file or a folder, and a dict is like a line of a sweep."""
@@ -182,6 +182,8 @@ def _entry_of(line: Line, name: str, origin: str) -> Entry:
 
 def _as_json(metadata: dict[str, Any], origin: str) -> dict[str, Any]:
     """Gives the metadata as the store will return it, with no lone surrogate and with null for NaN."""
+    if is_too_deep(metadata):
+        raise InputError(f"{origin}: its other keys may be nested at most {NESTED_LEVELS} levels deep.")
     try:
         text = valid_unicode(json.dumps(metadata, ensure_ascii=False, default=str))
         return dict(json.loads(text, parse_constant=lambda name: None))

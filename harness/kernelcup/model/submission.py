@@ -12,6 +12,8 @@ from kernelcup.model.entry import Entry
 from kernelcup.model.python import parse_iso_time
 
 NAME_CHARACTERS = 60
+# JSON that only just fits Python's stack when it is read would overflow it when its run is stored.
+NESTED_LEVELS = 32
 
 
 def new_id() -> str:
@@ -26,6 +28,13 @@ def moment(text: str) -> datetime:
     """Reads a time, which is in UTC where no zone is given."""
     parsed = parse_iso_time(text)
     return parsed.astimezone(timezone.utc) if parsed.tzinfo else parsed.replace(tzinfo=timezone.utc)
+
+
+def is_too_deep(value: object, levels: int = NESTED_LEVELS) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(is_too_deep(item, levels - 1) for item in items)
 
 
 class Reference(Struct, frozen=True):
