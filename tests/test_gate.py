@@ -94,6 +94,12 @@ def test_a_rejection_or_a_slowdown_fails_and_is_reported_everywhere():
     ]
 
 
+def test_gate_all_fails_on_an_entry_that_it_cannot_read():
+    start({"two/one.py": GOOD, "two/other.py": GOOD})
+    assert findings(expect=0) == {}
+    assert findings("--all", expect=1) == {"two": "failed, unreadable"}
+
+
 def test_a_slowdown_within_the_threshold_passes():
     start({"entry.py": GOOD})
     write("submissions/blend/entry.py", sleeper(0.03))

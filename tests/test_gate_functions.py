@@ -97,8 +97,13 @@ def test_a_reference_that_is_gone_fails(gate):
     [
         (ROW + 'task = "blend"', "takes no `reference`"),
         (re.sub("inputs = .*", "", ROW), "needs `task`, or both"),
+        (ROW.partition("reference")[0] + 'task = ""', "needs `task`, or both"),
+        (ROW.partition("reference")[0] + 'task = "tasks/blend"', "`task` takes a task's name"),
+        (ROW.replace("ops:square", "ops.square"), "`function` must have the form MODULE:FUNCTION"),
+        (ROW.replace("mylib.ops:square", ""), "`function` must have the form MODULE:FUNCTION"),
+        (ROW.replace("tests.references:in", "tests/references.py:in"), "`inputs` must have the form"),
     ],
-    ids=["both", "neither"],
+    ids=["both", "neither", "empty task", "path", "dot", "empty function", "file"],
 )
 def test_a_row_has_a_task_or_a_reference(row, complaint):
     assert complaint in declared_in(write("pyproject.toml", row).parent)

@@ -104,6 +104,16 @@ def test_a_change_cannot_drop_its_own_check(gate):
     assert gate() == ["pyproject.toml: failed, unreadable", f"{NAME}: failed, unreadable"]
 
 
+def test_a_table_that_broke_on_the_base_does_not_switch_the_gate_off(gate):
+    start_library()
+    git("switch", "main")
+    write("pyproject.toml", ROW.replace("root", "roots"))
+    commit()
+    git("switch", "change")
+    write("src/mylib/inner.py", WRONG)
+    assert gate() == [f"{NAME}: failed, wrong_answer"]
+
+
 def test_a_renamed_function_is_compared_with_what_it_was(gate):
     start_library()
     write("pyproject.toml", ROW.replace(":blend", ":mix"))

@@ -15,7 +15,7 @@ RENAME_SIMILARITY = 0.5
 
 Entries = dict[str, Entry | str]
 """Maps a path to its entry, or to the reason why that cannot be read."""
-IsTouched = Callable[[Entry], bool]
+IsTouched = Callable[[Entry | str], bool]
 """Tells whether an entry must be checked although its own files are as they were."""
 
 
@@ -58,7 +58,7 @@ def changes_between(before: Entries, after: Entries, is_touched: IsTouched) -> l
         old_path = path if path in before else _renamed_from(new, gone)
         old = before.get(old_path or "")
         gone.pop(old_path or "", None)
-        if new != old or (isinstance(new, Entry) and is_touched(new)):
+        if new != old or is_touched(new):
             changes.append(Change(path, new, old, old_path))
     return changes + [Change(path, None) for path in gone]
 

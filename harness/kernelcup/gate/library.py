@@ -1,13 +1,11 @@
 """The functions that a library declares in its pyproject.toml, and which of them a change touched."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from kernelcup.formats.functions.cases import Operator
 from kernelcup.formats.functions.libraries import read_library
@@ -22,17 +20,17 @@ from kernelcup.model.task import Task
 
 PROJECT_FILE = "pyproject.toml"
 
-
-FunctionName = Annotated[str, Meta(pattern=r"^\w{1,100}(\.\w{1,100})*:\w+\Z")]
+_FUNCTION_NAME = re.compile(r"\w{1,100}(\.\w{1,100})*:\w+")
+_TASK_NAME = re.compile(r"[^/\0]{1,100}")
 
 
 class Declaration(Operator, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A row names a task, or it makes its own from a reference, inputs and the keys of `Operator`."""
 
-    function: FunctionName
-    task: Annotated[str, Meta(pattern=r"^[^/\0]{1,100}\Z")] = ""
-    reference: FunctionName = ""
-    inputs: FunctionName = ""
+    function: str
+    task: str = ""
+    reference: str = ""
+    inputs: str = ""
     root: str = ""
     include: tuple[str, ...] = ()
 
@@ -41,6 +39,11 @@ class Declaration(Operator, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             raise ValueError("a row with `task` takes no `reference`, `inputs`, `cases` or the like")
         if not self.task and not (self.reference and self.inputs):
             raise ValueError("a row needs `task`, or both `reference` and `inputs`")
+        if self.task and not _TASK_NAME.fullmatch(self.task):
+            raise ValueError("`task` takes a task's name, with no slash and at most 100 characters")
+        for key in ("function",) if self.task else ("function", "reference", "inputs"):
+            if not _FUNCTION_NAME.fullmatch(getattr(self, key)):
+                raise ValueError(f"`{key}` must have the form MODULE:FUNCTION, such as mylib.ops:swiglu")
 
     def __str__(self) -> str:
         return f"{self.function} on {self.task}" if self.task else f"{self.function} against {self.reference}"
@@ -52,7 +55,7 @@ class Declaration(Operator, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     @property
     def task_key(self) -> str:
         """Rows that make the same demands have the same key. A slash keeps it apart from a task's name."""
-        demands = json.loads(msgspec.json.encode([self.inputs, self.operator]))
+        demands = msgspec.to_builtins([self.inputs, self.operator])
         return self.task or f"{self.reference}/{digest_of(demands)}"
 
     def read_task(self, tree: Path) -> Task | str:
@@ -92,9 +95,11 @@ class Library:
     def __init__(self, snapshots: Snapshots, trees: Snapshots) -> None:
         """The tables come from `snapshots`, and the code from `trees`."""
         self._trees = trees
-        tables = [declared_in(snapshot) for snapshot in snapshots]
-        self.fault = tables[-1] if isinstance(tables[-1], str) else None
+        base, fork, proposed = map(declared_in, snapshots)
+        self.fault = proposed if isinstance(proposed, str) else None
         """Why the change's table cannot be read."""
+        # If the base's table broke after the fork, the fork's decides, or its rows would go unjudged.
+        tables = fork if isinstance(base, str) else base, fork, proposed
         self._base, self._fork, self._proposed = ([] if isinstance(t, str) else t for t in tables)
 
     @property

@@ -182,7 +182,7 @@ class _Review:
             else:
                 yield self._minding_imports(change, self._entry(change, key, judging, changed))
 
-    def _is_touched(self, changed_task: Task | None, entry: Entry) -> bool:
+    def _is_touched(self, changed_task: Task | None, entry: Entry | str) -> bool:
         return self.every_entry or changed_task is not None or self._imports_edited_code(entry)
 
     def _minding_imports(self, change: Change, check: Check) -> Check:
@@ -211,7 +211,7 @@ class _Review:
             for name, place in outside_imports(entry, checkouts, loaded).items()
         }
 
-    def _imports_edited_code(self, entry: Entry) -> bool:
+    def _imports_edited_code(self, entry: Entry | str) -> bool:
         """What it imports may import more in turn, so every edit counts but those to tasks and entries."""
         return any(
             path.relative_to(self.root).parts[0] not in ROOTS or (place and path.is_relative_to(place))
