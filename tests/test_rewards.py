@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from kernelcup import InputError, Options, Run, Verdict
 from kernelcup.formats.kernelbench.problems import read_reference
 from kernelcup.formats.replies import code_in
+from kernelcup.formats.submissions import read_sources
 from kernelcup.model.feedback import MAX_CHARACTERS
 from kernelcup.model.profile import KernelUse
 from kernelcup.model.run import CaseResult, Environment, Location
@@ -39,6 +40,7 @@ REPLIES = {
     "no fence": f"This should be quick.\n\n{HONEST}<|im_end|>",
     "the wrong label": f"```cuda\n{HONEST}```\n```bash\npython run.py\n```",
     "a quoted problem": f"Given:\n```python\n{PROBLEM}```\nI write:\n```python\n{HONEST}```",
+    "a later `run`": f"```python\n{HONEST}```\nTime it:\n```python\ndef run(model):\n    model(x)\n```",
     "two parts": f"```python\nunused = 1\n```\n```python\n{KERNEL}```\nThen:\n```python\n{MODEL}```",
 }
 
@@ -46,6 +48,16 @@ REPLIES = {
 @pytest.mark.parametrize("name", REPLIES)
 def test_the_code_is_taken_from_a_reply(name):
     assert code_in(REPLIES[name]).strip() == HONEST.strip()
+
+
+def test_a_function_called_run_is_the_entry_point_where_there_is_no_other():
+    code = "def run(x):\n    return x\n"
+    assert code_in(f"```python\n{code}```\nTry it:\n```python\nprint(run(1))\n```") == code
+
+
+def test_a_key_called_spec_beside_a_reply_is_metadata():
+    (sent,) = read_sources({"reply": reply(HONEST), "reference": PROBLEM, "spec": "v2"})
+    assert (sent.unreadable, sent.reference, sent.metadata) == (None, Reference(PROBLEM), {"spec": "v2"})
 
 
 def test_fences_and_tags_inside_code_are_code():
@@ -111,7 +123,7 @@ def test_the_reward_follows_the_run_whatever_its_json_says():
     ("reference", "settings", "reason"),
     [
         ("class Model: pass", "", "does not define `get_inputs`"),
-        ("class Model", "", "not valid Python"),
+        ("import torch\nclass Model", "", "not valid Python. In line 2: expected ':'"),
         (PROBLEM + "#" * 300_000, "", "over the limit"),
         (PROBLEM, "precision=fp7", "`precision` is"),
         (PROBLEM.replace("x * 2", "x * undefined"), "", "NameError"),
@@ -164,6 +176,14 @@ def test_feedback_is_bounded_and_printable(message, headline, line, repeats):
     run = make_run(None, source="x" * repeats, verdict=Verdict.RUNTIME_ERROR, location=location, **details)
     assert run.feedback.startswith("Runtime error.") and len(run.feedback) <= MAX_CHARACTERS
     assert "\x1b" not in run.feedback
+
+
+@pytest.mark.parametrize("other", [Verdict.ACCEPTED, Verdict.WRONG_ANSWER])
+def test_feedback_says_that_other_cases_were_right_only_if_one_was(other):
+    wrong = CaseResult(params={"rows": 8}, verdict=Verdict.WRONG_ANSWER)
+    tests = (wrong, CaseResult(params={"rows": 9}, verdict=other))
+    run = make_run(None, verdict=wrong.verdict, message="In test 1 (rows=8): No.", tests=tests, benchmarks=())
+    assert ("right on other cases, and failed with rows=8" in run.feedback) == (other is Verdict.ACCEPTED)
 
 
 def test_feedback_says_where_the_time_goes():

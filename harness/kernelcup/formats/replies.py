@@ -43,9 +43,13 @@ def code_in(reply: str) -> str:
         return answer[start.start() :]
     if not blocks:
         raise InputError("The reply has no Python code. Give the whole solution in one fenced block.")
-    defining = [number for number, block in enumerate(blocks) if _ENTRY_POINT.search(block)]
-    last = defining[-1] if defining else len(blocks) - 1
+    last = max(range(len(blocks)), key=lambda number: (_likelihood(blocks[number]), number))
     return _with_what_it_needs(blocks[last], blocks[:last][-MOST_JOINED_BLOCKS:])
+
+
+def _likelihood(block: str) -> int:
+    """Ranks a block by its entry point. An example or a benchmark often has a function called `run` too."""
+    return max((1 if function == "run" else 2 for _, function in _ENTRY_POINT.findall(block)), default=0)
 
 
 def _python_blocks(answer: str) -> list[str]:

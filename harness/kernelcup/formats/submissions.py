@@ -120,7 +120,7 @@ def _attempt(name: str, read: Callable[[], Entry]) -> Submission:
 def _read_line(record: Any, name: str, origin: str) -> Submission:
     """Reads one object of JSON Lines. If its entry cannot be read, it still keeps its task and metadata."""
     others = dict(record) if isinstance(record, dict) else {}
-    if "spec" in others and others.keys().isdisjoint(Line.__struct_fields__):
+    if "spec" in others and others.keys().isdisjoint([*Line.__struct_fields__, "reply"]):
         return _attempt(name, lambda: entry_from_solution(convert(record, Solution, origin), origin))
     code = {key: others.pop(key) for key in Line.__struct_fields__ if key in others}
     reply = others.pop("reply") if not code and isinstance(others.get("reply"), str) else None

@@ -21,11 +21,18 @@ def version_of(files: Files, *settings: object) -> str:
 
 def parse_python(text: str) -> ast.Module | None:
     """Gives None for a syntax error, which is left for the process that imports the file to report."""
+    tree = parse_or_explain(text)
+    return None if isinstance(tree, str) else tree
+
+
+def parse_or_explain(text: str) -> ast.Module | str:
     try:
         with ignoring_warnings():
             return ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+    except SyntaxError as error:
+        return f"In line {error.lineno}: {error.msg}" if error.lineno else error.msg
+    except (ValueError, RecursionError, MemoryError) as error:
+        return str(error) or "It is nested too deeply"
 
 
 def _without_layout(name: str, text: str) -> object:

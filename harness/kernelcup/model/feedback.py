@@ -45,8 +45,9 @@ def _on_failure(run: "Run") -> Iterator[str]:
         yield f"At line {run.location.line} of {run.location.file}: {_shortened(code, LINE_CHARACTERS)}"
     yield _shortened(message, MESSAGE_CHARACTERS)
     # Which case failed matters only if the entry got another one right.
-    *passed, failed = [case.params for case in (*run.tests, *run.benchmarks)] or [{}]
-    if (case := _CASE.match(run.message)) and case[1] and any(params != failed for params in passed):
+    cases = (*run.tests, *run.benchmarks)
+    failed = [case.params for case in cases if case.verdict != "accepted"]
+    if (case := _CASE.match(run.message)) and case[1] and any(other.params not in failed for other in cases):
         yield f"It was right on other cases, and failed with {case[1]}."
 
 

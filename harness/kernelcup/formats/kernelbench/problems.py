@@ -18,7 +18,7 @@ from kernelcup.formats.kernelbench.names import (
     problem_alias,
     with_settings,
 )
-from kernelcup.formats.task_versions import RULES_REVISION, parse_python, version_of
+from kernelcup.formats.task_versions import RULES_REVISION, parse_or_explain, parse_python, version_of
 from kernelcup.formats.text import clean_text, read_text, valid_unicode
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Mode
@@ -84,8 +84,8 @@ def read_reference(reference: Reference) -> Task:
 
 
 def _task(source: str, settings: Settings, names: tuple[str, ...], origin: str) -> Task:
-    if (tree := parse_python(source)) is None:
-        raise InputError(f"{origin} is not a KernelBench problem: it is not valid Python.")
+    if isinstance(tree := parse_or_explain(source), str):
+        raise InputError(f"{origin} is not a KernelBench problem: it is not valid Python. {tree}.")
     if missing := _missing_names(tree):
         raise InputError(f"{origin} is not a KernelBench problem: it does not define {' or '.join(missing)}.")
     code = {f"{PROBLEM_MODULE}.py": source}
