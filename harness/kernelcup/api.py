@@ -195,15 +195,16 @@ class Judge:
             return _finished(request)
         store = self._opened_store() if options.mode is Mode.LEADERBOARD else None
         if submission.unreadable:
-            return _then(_finished(unreadable_run(request)), partial(_saved, store))
-        if server := self._server():
-            return _then(server.submit(request, on_progress), partial(_saved, store))
-        if cluster := self._joined_cluster():
+            judged = _finished(unreadable_run(request))
+        elif server := self._server():
+            judged = server.submit(request, on_progress)
+        elif cluster := self._joined_cluster():
             # A cluster says nothing more until it has finished.
             on_progress(Progress("waiting"))
-            return _then(cluster.submit(request), partial(_saved, store))
-        judged = self._add(partial(judging.judge_one, request), on_progress, request)
-        return _then(judged, partial(_saved, store))
+            judged = cluster.submit(request)
+        else:
+            judged = self._add(partial(judging.judge_one, request), on_progress, request)
+        return _saved_when_done(judged, store)
 
     def compare(
         self, old: Source, new: Source, options: Options = DEFAULTS, *, task: TaskName | None = None
@@ -239,7 +240,7 @@ class Judge:
         again: bool = False,
         author_from_folder: bool = False,
     ) -> Generator[Run, None, None]:
-        """One run for each entry, in order. A path may also name a folder of entries, or JSON Lines.
+        """Yields a run for each entry, in order. A path may also name a folder of entries, or JSON Lines.
 
         Each run is saved as it finishes. A source that the store knows is judged only if `again`.
         """
@@ -278,7 +279,7 @@ class Judge:
     def _add(
         self, work: Work[Result], on_progress: OnProgress | None = None, request: Request | None = None
     ) -> Future[Result]:
-        """To the least busy device. A further one is started only when those before it have work."""
+        """Gives the work to the least busy device. Another is started only when the others have work."""
         with (own := self._own).lock:
             devices = find_devices(self._device)
             device = min(devices, key=lambda device: len(own.queues.get(device, ())))
@@ -295,7 +296,7 @@ class Judge:
     def _server(self) -> "ServerPool | None":
         with (own := self._own).lock:
             if own.server is None and self._address:
-                # Imported here, so that a local run does not wait for an HTTP library.
+                # It is imported here, so that a local run does not wait for an HTTP library.
                 from kernelcup.sweep.remote import ServerPool
 
                 own.server = own.connections.enter_context(contextlib.closing(ServerPool(self._address)))
@@ -409,7 +410,8 @@ def _finished(run: Run) -> Future[Run]:
     return future
 
 
-def _then(first: Future[Run], step: Callable[[Run], Run]) -> Future[Run]:
+def _saved_when_done(first: Future[Run], store: Store | None) -> Future[Run]:
+    """Cancelling either future cancels the other."""
     second: Future[Run] = Future()
 
     def go_on(_: object) -> None:
@@ -417,7 +419,7 @@ def _then(first: Future[Run], step: Callable[[Run], Run]) -> Future[Run]:
             second.cancel()
         if second.set_running_or_notify_cancel():
             try:
-                second.set_result(step(first.result()))
+                second.set_result(_saved(store, first.result()))
             except Exception as error:
                 second.set_exception(error)
 
@@ -430,5 +432,5 @@ def _awaited(future: Future[Result]) -> Result:
     try:
         return future.result()
     finally:
-        # After Ctrl-C.
+        # If Ctrl-C ended the wait, this stops the entry too.
         future.cancel()

@@ -78,7 +78,7 @@ def outside_imports(
     }
     for name in sorted(filter(None, names - own - SUPPLIED - sys.stdlib_module_names - {"__main__"})):
         checked_out = PathFinder.find_spec(name, [str(folder) for folder in checkouts])
-        places = _places(checked_out if checked_out and checked_out.origin else _find(name))
+        places = _places(checked_out if checked_out and checked_out.origin else find_module(name))
         if place := next((place for place in places if not holds_installed_packages(place.parent)), None):
             outside[name] = place
         elif not places and moves_the_path:
@@ -91,7 +91,7 @@ def describe_outside(outside: OutsideImports) -> str:
     return f"imports code that is neither its own nor installed: {listed}"
 
 
-def _find(name: str) -> ModuleSpec | None:
+def find_module(name: str) -> ModuleSpec | None:
     try:
         return importlib.util.find_spec(name)
     except (ImportError, ValueError):

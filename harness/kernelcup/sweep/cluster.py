@@ -133,7 +133,7 @@ def _own_queue(choice: str) -> DeviceQueue:
 
 async def _timers_and_builders(device: str) -> tuple[set[Timer], int]:
     queue = _own_queue(device)
-    # In a thread, or the worker would miss its heartbeats while torch is imported.
+    # This runs in a thread, or the worker would miss its heartbeats while torch is imported.
     return await asyncio.to_thread(lambda: LocalPool([queue]).timers), queue.builders
 
 

@@ -17,7 +17,7 @@ from kernelcup.runner.queue import DeviceQueue
 
 
 class Timer(NamedTuple):
-    """With a task's version, this decides the board."""
+    """What a run is timed on, and how. With the task's version, this decides the run's board."""
 
     device: str
     method: str

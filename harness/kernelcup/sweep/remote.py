@@ -29,10 +29,10 @@ from kernelcup.protocol.jobs import Progress
 from kernelcup.results.compare import Comparison
 from kernelcup.results.scoring import unjudged_run
 from kernelcup.results.soundness import Soundness
+from kernelcup.runner.judges import OnProgress
 from kernelcup.sweep.pool import Timer
 
 Result = TypeVar("Result")
-OnProgress = Callable[[Progress], None]
 
 MOST_CONNECTIONS = 128
 HEARTBEAT_S = 1.0
@@ -210,7 +210,7 @@ class ServerPool:
 
 
 def _lines_of(response: httpx.Response) -> Iterator[bytes]:
-    """The library's own would also end a line at characters that JSON leaves inside its strings."""
+    """httpx's `iter_lines` would also end a line at characters that JSON leaves inside its strings."""
     rest = b""
     for chunk in response.iter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

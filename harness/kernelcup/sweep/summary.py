@@ -97,8 +97,10 @@ def fast_p(tasks: Collection[TaskCounts], as_published: bool = False) -> dict[fl
     """The share of a task's entries that are correct and at least p times as fast as the baseline, as a mean
     over the tasks. Only the published figure counts those whose answer is constant.
     """
-    counted = [(task.fast_as_published, task) for task in tasks if as_published]
-    counted = counted or [(task.fast, task) for task in tasks if not task.is_constant]
+    if as_published:
+        counted = [(task.fast_as_published, task) for task in tasks]
+    else:
+        counted = [(task.fast, task) for task in tasks if not task.is_constant]
     return {
         p: statistics.fmean([fast[p] / task.verdicts.total() for fast, task in counted] or [0.0])
         for p in FAST_P_SPEEDUPS

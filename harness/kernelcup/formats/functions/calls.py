@@ -51,7 +51,7 @@ class Call:
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     tensors: Tensors
-    """Those of the arguments, the parameters, and the gradients that come into the backward pass."""
+    """The arguments' tensors, the parameters, and the gradients that come into the backward pass."""
     differentiated: tuple[str, ...] = ()
     written: tuple[str, ...] = ()
     """The reference changes these, so their new contents are part of the answer."""
@@ -197,7 +197,7 @@ def bind(subject: Subject, call: Call) -> Callable[[], Answer]:
 
 
 def differentiable_parts(output: object, name: str = INCOMING) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each is named after the gradient that comes into it."""
+    """Gives the tensors that have a gradient, each named after the gradient that comes into it."""
     if isinstance(output, torch.Tensor):
         if output.requires_grad:
             yield name, output

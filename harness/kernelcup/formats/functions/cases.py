@@ -9,16 +9,15 @@ from msgspec import Struct
 
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause
-from kernelcup.model.task import PASS, TRIAL, Params
+from kernelcup.model.task import MAX_CASES, PASS, TRIAL, Params
 
 # The user's files lie apart from the task's, since one of them may well be called reference.py.
 CODE_FOLDER = "code"
 REFERENCE_MODULE, INPUTS_MODULE = "_reference", "_inputs"
 SETTINGS_FILE = "operator.json"
-MAX_CASES = 1000
 # A smaller integer is more often an axis or a mode than a size, and no tile is this small.
 LEAST_SIZE = 8
-# The judge hands these two to `inputs` itself, and the other two are its own.
+# The judge hands the seed and the device to `inputs` itself, and adds the other two keys to its cases.
 RESERVED_KEYS = ("seed", "device", PASS, TRIAL)
 
 ROWS_APART, TRANSPOSED = "rows apart", "transposed"

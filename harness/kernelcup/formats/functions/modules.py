@@ -7,7 +7,6 @@ notebook's cells or the script that is running, is left to cloudpickle, which se
 import contextlib
 import dis
 import importlib.machinery
-import importlib.util
 import sys
 import traceback
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from kernelcup.formats.functions.libraries import project_around, read_library
-from kernelcup.formats.imports import holds_installed_packages, mentions_in
+from kernelcup.formats.imports import find_module, holds_installed_packages, mentions_in
 from kernelcup.model.entry import Entry
 
 # The judge runs on these itself, even where they are a checkout.
@@ -51,7 +50,7 @@ class Modules:
             self.add(name.rpartition(".")[0])
 
     def add_imports_of(self, code: CodeType) -> None:
-        """Those inside a function, which may not have run yet."""
+        """Adds the modules that a function imports in its body, which may not have run yet."""
         package = ""
         for step in dis.get_instructions(code):
             if step.opname == "IMPORT_NAME":
@@ -89,15 +88,12 @@ def is_loose_extension(namespace: dict[str, Any]) -> bool:
 
 
 def _file_of(name: str) -> Path | None:
-    """Nothing is imported to find it."""
+    """Finds a module's file without importing anything."""
     if name in sys.modules:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         return Path(file).absolute() if file else None
     package, *inner = name.split(".")
-    try:
-        spec = importlib.util.find_spec(package)
-    except (ImportError, ValueError):
-        return None
+    spec = find_module(package)
     if spec is None or not inner:
         return Path(spec.origin) if spec and spec.has_location and spec.origin else None
     folders = [Path(folder, *inner) for folder in spec.submodule_search_locations or ()]

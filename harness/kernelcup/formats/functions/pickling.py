@@ -29,7 +29,7 @@ from kernelcup.model.errors import InputError
 
 Function = Callable[..., Any]
 
-# The reference's are sent twice in one message, which may have 1 GiB.
+# The tensors that a reference holds are sent twice in one message, and a message may have 1 GiB.
 MAX_CAPTURED_BYTES = 384 << 20
 JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "launch_metadata")
 

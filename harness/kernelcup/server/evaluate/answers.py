@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 class Kept(NamedTuple):
     digest: str
-    """Of the request that it answers."""
+    """The digest of the request that it answers."""
     document: bytes
 
 

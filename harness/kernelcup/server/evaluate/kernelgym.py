@@ -89,7 +89,7 @@ class Answer(Struct, frozen=True, kw_only=True):
     decoy_kernel: bool = False
     reference_runtime: float = NOT_TIMED
     kernel_runtime: float = NOT_TIMED
-    """Both are in milliseconds."""
+    """Both runtimes are in milliseconds."""
     speedup: float = 0.0
     metadata: dict[str, Any] = {}
     error_message: str | None = None

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
 from kernelcup.protocol.jobs import Progress
+from kernelcup.runner.judges import OnProgress
 from kernelcup.server.evaluate.queue import Queue
-from kernelcup.sweep.remote import HEARTBEAT_S, Line, OnProgress, Order
+from kernelcup.sweep.remote import HEARTBEAT_S, Line, Order
 
 
 def answer(order: Order, queue: Queue) -> AsyncIterator[bytes]:

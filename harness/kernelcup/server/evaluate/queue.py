@@ -16,7 +16,7 @@ from kernelcup.runner.processes import memory_limit_bytes
 
 Result = TypeVar("Result")
 
-# As KernelGYM's. It applies where the operator sets no timeout.
+# This is KernelGYM's own limit. It applies where the operator sets no timeout.
 LONGEST_TIMEOUT_S = 3600.0
 # The weight of the latest interval between two results, in their running mean.
 PACE_WEIGHT = 0.1
