@@ -10,7 +10,7 @@ from kernelcup.model.python import StrEnum
 from kernelcup.model.run import Run, Verdict
 from kernelcup.results.contests import Rules, Schedule, published_final
 from kernelcup.results.database import as_text
-from kernelcup.results.store import REJUDGEABLE, SUMMARY_COLUMNS, Store, Summary
+from kernelcup.results.store import REJUDGEABLE, Store, Summary
 
 
 class Exclusion(StrEnum):
@@ -90,8 +90,7 @@ class Counting:
         return self._store.database.query(query, **self._values, **values)
 
     def summaries(self, where: str, **values: object) -> list[Summary]:
-        rows = self.query(f"SELECT {SUMMARY_COLUMNS} FROM runs WHERE {where}", **values)
-        return [Summary._make(row) for row in rows]
+        return self._store.select(where, **self._values, **values)
 
     def exclusions(self, run_ids: Iterable[str]) -> dict[str, Exclusion]:
         """Gives the reason for each of these runs that does not count."""
@@ -121,7 +120,8 @@ class Counting:
         """
         return self.summaries(
             f"""NOT altered AND (
-                verdict = 'judge_error' OR NOT {_IS_PRESENT} AND device != 'none' AND {_IS_JUDGEMENT}
+                verdict IN ('judge_error', 'task_error')
+                OR NOT {_IS_PRESENT} AND device != 'none' AND {_IS_JUDGEMENT}
             ) AND {REJUDGEABLE} AND coalesce({EXCLUSION}, 'outdated') = 'outdated' AND NOT EXISTS (
                 SELECT 1 FROM runs AS present INDEXED BY by_submission
                 WHERE present.submission = runs.submission AND {_IS_JUDGEMENT} AND {_IS_PRESENT}

@@ -104,12 +104,13 @@ class Scoreboard:
         """Computes an answer once, and keeps it until the store changes."""
         with self._lock:
             self._catch_up()
-            if question not in self._answers:
-                found = answer()
-                if len(self._answers) >= KEPT_ANSWERS:
-                    self._answers.clear()
-                self._answers[question] = found
-            kept: Answer = self._answers[question]
+            # If the store changes while the answer is computed, these are dropped, and it goes with them.
+            answers = self._answers
+            if question not in answers:
+                if len(answers) >= KEPT_ANSWERS:
+                    answers.clear()
+                answers[question] = answer()
+            kept: Answer = answers[question]
             return kept
 
     def final_runs(self) -> list[Summary]:
@@ -162,11 +163,9 @@ class Scoreboard:
 
     def _notices(self, phase: Phase, live: bool) -> list[str]:
         if final := self.counting.final:
-            return (
-                ["These results are on the public cases. They are not the final's."]
-                if live
-                else self._on(final)
-            )
+            if live:
+                return ["These results are on the public cases. They are not the final's."]
+            return self._notices_on(final)
         if phase is Phase.FROZEN and live:
             return ["These results are live. The public boards are frozen, and do not show them."]
         end = {Phase.FROZEN: self._schedule.freeze, Phase.ENDED: self._schedule.deadline}.get(phase)
@@ -181,7 +180,7 @@ class Scoreboard:
             return [f"The boards may still change: the queue holds {entries} from before the {event}."]
         return []
 
-    def _on(self, final: PublishedFinal) -> list[str]:
+    def _notices_on(self, final: PublishedFinal) -> list[str]:
         """Compares a final with the one that would be judged now."""
         assert self.rules
         versions = self.rules.final_versions
@@ -206,6 +205,8 @@ class Scoreboard:
         database, known = self.store.database, self._revision
         if (latest := Revision(*database.query(f"SELECT count, {_LAST_ROWS} FROM edits")[0])) == known:
             return
+        # If a query fails on the way, the next call must read everything again.
+        self._revision = None
         authors = known and {key for (key,) in database.query(_CHANGED_AUTHORS, **known._asdict())}
         if not known or latest.edits != known.edits:
             self._counting = Counting(self.store, self.rules, self._with_teams)
