@@ -114,6 +114,17 @@ def test_a_table_that_broke_on_the_base_does_not_switch_the_gate_off(gate):
     assert gate() == [f"{NAME}: failed, wrong_answer"]
 
 
+def test_a_table_behind_a_link_is_read(gate):
+    start_library()
+    git("switch", "main")
+    git("mv", "pyproject.toml", "src/project.toml")
+    Path("pyproject.toml").symlink_to("src/project.toml")
+    commit()
+    git("switch", "-C", "change")
+    write("src/mylib/inner.py", WRONG)
+    assert gate() == [f"{NAME}: failed, wrong_answer"]
+
+
 def test_a_renamed_function_is_compared_with_what_it_was(gate):
     start_library()
     write("pyproject.toml", ROW.replace(":blend", ":mix"))

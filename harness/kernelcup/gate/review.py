@@ -44,7 +44,9 @@ def review(
     with tempfile.TemporaryDirectory(prefix="kernelcup-") as name:
         folder = Path(name).resolve()
         inner = {path: _within(path, repository) for path in [*collections, bundled_tasks()]}
-        paths = [*ROOTS, PROJECT_FILE]
+        # The project's file may be a link to another place in the repository.
+        table = _within(repository.root / PROJECT_FILE, repository) or PROJECT_FILE
+        paths = [*ROOTS, PROJECT_FILE, str(table)]
         snapshots = trees = Snapshots(
             repository.copy_commit(tip, folder / "base", [*paths, *map(str, filter(None, inner.values()))]),
             repository.copy_commit(fork, folder / "fork", paths),
@@ -99,8 +101,8 @@ def record_of(check: Check, commit: Commit, earlier: Sequence[Check]) -> Run | N
     )
 
 
-def _within(collection: Path, repository: Repository) -> Path | None:
-    path = collection.resolve()
+def _within(place: Path, repository: Repository) -> Path | None:
+    path = place.resolve()
     return path.relative_to(repository.root) if path.is_relative_to(repository.root) else None
 
 
