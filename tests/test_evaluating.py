@@ -63,7 +63,7 @@ def active(client):
 def test_kernelgyms_fields_tell_each_kind_of_entry(cpu):
     renamed = {"entry_point": "Net", "reference_code": PROBLEM.replace("Model", "Net")}
     tasks = [
-        task("right", HONEST.replace("ModelNew", "NetNew"), **renamed),
+        task("right", reply(HONEST.replace("ModelNew", "NetNew")) + "\n```python\nprint(1)\n```", **renamed),
         task("wrong", WRONG),
         task("decoy", DECOY),
         task("broken", BROKEN),

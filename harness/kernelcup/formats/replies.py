@@ -22,7 +22,8 @@ _REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>|<\|channel\|>final
 # A tokenizer's special tokens and a prompt's tags, which often touch a fence.
 _MARKERS = re.compile(r"<[|｜][\w▁]{1,40}[|｜]>|</?answer>|</s>|<eos>|<end_of_turn>")
 _FENCE_AFTER_TEXT = re.compile(r"(?<=[^\s`])[ \t]{0,8}(```[\w+]{0,20})[ \t]*$", re.M)
-_ENTRY_POINT = re.compile(r"^(class +ModelNew\b|def +(ModelNew|custom_kernel|run)\b|ModelNew *=)", re.M)
+# KernelGYM lets a problem's class have any name, and a solution's then ends in `New` too.
+_ENTRY_POINT = re.compile(r"^(class +\w+New\b|def +(ModelNew|custom_kernel|run)\b|ModelNew *=)", re.M)
 _CODE_START = re.compile(r"^(import \w|from [\w.]+ import |class \w+[(:]|def \w+\(|@\w)", re.M)
 
 
@@ -49,7 +50,10 @@ def code_in(reply: str) -> str:
 
 def _likelihood(block: str) -> int:
     """Ranks a block by its entry point. An example or a benchmark often has a function called `run` too."""
-    return max((1 if function == "run" else 2 for _, function in _ENTRY_POINT.findall(block)), default=0)
+    found = _ENTRY_POINT.findall(block)
+    return max(
+        (2 if "ModelNew" in words or name == "custom_kernel" else 1 for words, name in found), default=0
+    )
 
 
 def _python_blocks(answer: str) -> list[str]:
