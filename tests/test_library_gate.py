@@ -123,6 +123,8 @@ def test_a_table_behind_a_link_is_read(gate):
     git("switch", "-C", "change")
     write("src/mylib/inner.py", WRONG)
     assert gate() == [f"{NAME}: failed, wrong_answer"]
+    Path("pyproject.toml").unlink()
+    assert gate() == ["pyproject.toml: failed, its link has changed, so the base's rows were not judged"]
 
 
 def test_a_renamed_function_is_compared_with_what_it_was(gate):

@@ -145,11 +145,13 @@ class _Review:
     every_entry: bool
 
     def checks(self) -> Iterator[Check]:
-        _, fork, change = self.snapshots
+        base, fork, change = self.snapshots
         for stray in sorted(strays(change) - strays(fork)):
             yield Check(stray, "failed", "an entry must lie in the folder of its task")
         if fault := self.library.fault:
             yield Check(PROJECT_FILE, "failed", "unreadable", fault)
+        if (base / PROJECT_FILE).is_symlink() and not (base / PROJECT_FILE).exists():
+            yield Check(PROJECT_FILE, "failed", "its link has changed, so the base's rows were not judged")
         for name in sorted(task_folders(change, *ROOTS) | task_folders(fork, *ROOTS) | self.library.tasks):
             yield from self._task(name)
         for key in self.library.own_tasks:
