@@ -64,7 +64,7 @@ def _committed(run: Run) -> float:
 
 
 def _history(runs: list[Run]) -> FunctionHistory:
-    rows = [_row(run, runs[:number]) for number, run in enumerate(runs)][-SHOWN_COMMITS:]
+    rows = [_row(runs[number], runs[:number]) for number in range(len(runs))[-SHOWN_COMMITS:]]
     scores_us = [row.run.score_us for row in rows if row.run.score_us]
     if len(scores_us) < 2:
         return FunctionHistory(rows, len(runs) - len(rows), [], [])
