@@ -18,7 +18,7 @@ from kernelcup.cuda.record.recorder import Recorder
 from kernelcup.cuda.replay.addresses import HeldRange
 from kernelcup.cuda.replay.context import Context
 from kernelcup.cuda.replay.player import Player
-from kernelcup.cuda.tape import Span
+from kernelcup.cuda.tape import Span, read_tape
 from kernelcup.model.failure import Rejection
 from kernelcup.protocol import replays
 from support import HAS_GPU
@@ -98,10 +98,12 @@ class Bench:
             saved = numpy.concatenate([GPU.memory(span.address, span.nbytes) for span in self.tape.saved])
             self._box[: len(saved)] = saved
             GPU.restart()
-            request = replays.Load(msgspec.msgpack.encode(self.tape), PAGE_BYTES, NBYTES, [NBYTES], [0], 1.0)
-            self.player = Player(Context(HeldRange()), request, GPU.share(self._box))
+            encoded = msgspec.msgpack.encode(self.tape)
+            request = replays.Load(len(encoded), PAGE_BYTES, NBYTES, [NBYTES], [0], 1.0)
+            self.player = Player(Context(HeldRange()), read_tape(encoded), request, GPU.share(self._box))
         self._box[:NBYTES].view("i4")[:] = x
         self.reading = self.player.play(without_own_kernels=False)
+        self.player.get_ready()
         first, *self.nodes, last = GPU.launched_graphs[-1]
         assert (first.name, last.name) == ("stamp", "stamp")
         self.before_the_last_stamp = sorted(map(self.nodes.index, last.after))

@@ -148,7 +148,7 @@ def test_sizes_that_look_like_pointers_into_the_judges_boxes_save_nothing_of_the
     monkeypatch.setattr(reach, "allocation_at", allocation_at)
     monkeypatch.setattr(reach, "_torch_segments", list)
     sizes = struct.pack("6i", 256, 3, 256, 4, 256, 5)
-    memory = reach.ReachableMemory([reach.Allocation(inputs, [])], [inbox, outbox])
+    memory = reach.ReachableMemory([[reach.Allocation(inputs, [])]], [inbox, outbox])
 
     memory.follow([Step(replace(KERNEL, parameters=sizes), [])], [inputs.address])
 

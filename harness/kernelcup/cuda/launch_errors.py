@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+from collections.abc import Sequence
 
 RUNTIME_VERSIONS = (11, 12, 13, 14)
 
@@ -12,9 +13,9 @@ class LaunchErrors:
         self._on_gpu = on_gpu
         self._first: str | None = None
 
-    def collect(self) -> None:
+    def collect(self, versions: Sequence[object] = RUNTIME_VERSIONS) -> None:
         # Each runtime keeps its own last error, and an extension may link another one than torch does.
-        for version in RUNTIME_VERSIONS if self._on_gpu else ():
+        for version in versions if self._on_gpu else ():
             with contextlib.suppress(OSError):
                 runtime = ctypes.CDLL(f"libcudart.so.{version}", os.RTLD_NOLOAD)
                 if code := runtime.cudaGetLastError():

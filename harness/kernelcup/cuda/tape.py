@@ -149,7 +149,7 @@ class Tape(Struct, frozen=True, kw_only=True):
     """What the call did that a tape cannot hold. It may explain a wrong replay."""
 
 
-def read_tape(encoded: bytes | bytearray) -> Tape:
+def read_tape(encoded: bytes) -> Tape:
     """A kernel's own pointers cannot be checked. They reach only the replayer, which holds no secret."""
     try:
         tape = msgspec.msgpack.decode(encoded, type=Tape)

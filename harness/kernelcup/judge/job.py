@@ -1,7 +1,6 @@
 """Takes a job from loading to its end."""
 
 import contextlib
-import functools
 import os
 import socket
 import time
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kernelcup.cuda.programs import L2Flush
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.judge import capacity
 from kernelcup.judge.candidate import Candidate, Refusal
@@ -47,14 +45,11 @@ class Resources:
     problem: Problem
     memory: Memory
     runner: Channel[Order]
+    flush_cache: Callable[[], None]
 
     @property
     def on_gpu(self) -> bool:
         return self.memory.device.type == "cuda"
-
-    @functools.cached_property
-    def flush_cache(self) -> Callable[[], None]:
-        return L2Flush() if self.on_gpu else lambda: None
 
 
 class JobRun:

@@ -4,9 +4,14 @@ import gc
 import socket
 import traceback
 
+import torch
+
+from kernelcup.correctness.answers import SAMPLED_ELEMENTS, gap, size_of
 from kernelcup.correctness.exact import Draw
-from kernelcup.correctness.probes import UnfitProbe
+from kernelcup.correctness.match import Tolerance, match_tensors
+from kernelcup.correctness.probes import USUAL_PROBES, UnfitProbe, apply_probe
 from kernelcup.cuda.abilities import require_usable_gpu
+from kernelcup.cuda.programs import L2Flush
 from kernelcup.judge.audit import Audit
 from kernelcup.judge.job import JobRun, Resources
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
@@ -18,6 +23,7 @@ from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.tensors.inputs import flatten_inputs
 from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.packing import pack
+from kernelcup.tensors.poison import describe_overrun
 
 
 def serve(connection: socket.socket) -> None:
@@ -50,12 +56,25 @@ def _open(channel: Channel[jobs.Order]) -> Resources:
     if order.on_gpu:
         require_usable_gpu()
     memory = open_memory(order.on_gpu)
+    flush_cache = L2Flush() if order.on_gpu else lambda: None
+    if order.on_gpu:
+        _load_usual_kernels(memory.device)
     channel.send(jobs.Done())
     order = channel.receive()
     assert isinstance(order, jobs.Open)
-    resources = Resources(Problem(order.task, memory.device), memory, channel)
+    resources = Resources(Problem(order.task, memory.device), memory, channel, flush_cache)
     channel.send(jobs.Done())
     return resources
+
+
+def _load_usual_kernels(device: torch.device) -> None:
+    """A kernel's first use takes up to 50 ms, and a judge is often started before anyone waits for it."""
+    values = torch.rand(2 * SAMPLED_ELEMENTS, device=device)
+    for probe in USUAL_PROBES:
+        apply_probe(probe, values, seed=0)
+    gap(values, torch.where(values.isnan(), values, values.lerp(values, 0.5)))
+    match_tensors(values, values, Tolerance(0.0, size_of(values)))
+    describe_overrun(zone := torch.zeros(1, dtype=torch.uint8, device=device), zone, filling=0)
 
 
 def _carry_out(order: jobs.Order, resources: Resources, descriptors: list[int]) -> jobs.Answer:

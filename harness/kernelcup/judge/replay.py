@@ -26,7 +26,7 @@ from kernelcup.protocol.channel import BadMessage, Channel, ChannelClosed
 from kernelcup.protocol.worker_client import HEARTBEAT_S
 from kernelcup.tensors import packing
 from kernelcup.tensors.inputs import flatten_inputs
-from kernelcup.tensors.memory import Memory
+from kernelcup.tensors.memory import Memory, shared_file
 
 Expected = TypeVar("Expected")
 
@@ -71,7 +71,7 @@ class ReplayerClient:
         self._channel: Channel[replays.Reply] = Channel(connection, replays.Reply, calls.REPLY_LIMIT_BYTES)
         self._heartbeat = heartbeat
         self._calibration = Calibration(0.0, 0.0)
-        self._is_loaded = False
+        self._is_loaded = self._is_getting_ready = False
 
     def close(self) -> None:
         self._channel.close()
@@ -83,40 +83,42 @@ class ReplayerClient:
         except NotReplayable as error:
             raise Rejection(Cause.MACHINE_FAILED, f"An empty kernel was tried. {error}") from None
 
-    def load(self, load: replays.Load, box_descriptor: int) -> str:
+    def load(self, load: replays.Load, descriptors: Sequence[int]) -> str:
         """Returns the likeliest reason, should a replay be wrong."""
-        self._say(load, [box_descriptor])
-        loaded = self._expect(replays.Loaded)
+        loaded = self.ask(load, replays.Loaded, descriptors)
         self.binaries, self._is_loaded = loaded.binaries, True
         return loaded.doubt
 
     def play(self, without_own_kernels: bool) -> float:
-        return self._calibration.time_us(self._measure(without_own_kernels))
-
-    def apportion(self) -> replays.Shares:
-        self._say(replays.Apportion())
-        return self._expect(replays.Shares)
-
-    def count(self) -> replays.Counted:
-        self._say(replays.Count())
-        return self._expect(replays.Counted)
+        """The replayer then gets ready for the next replay, while the judge checks this one."""
+        reading = self.ask(replays.Play(without_own_kernels), replays.Reading)
+        self._say(replays.GetReady())
+        self._is_getting_ready = True
+        return self._calibration.time_us(reading)
 
     def unload(self) -> None:
         if self._is_loaded:
             self._is_loaded = False
             with contextlib.suppress(NotReplayable):
-                self._say(replays.Unload())
-                self._expect(replays.Unloaded)
+                self.ask(replays.Unload(), replays.Done)
+
+    def await_readiness(self) -> None:
+        if self._is_getting_ready:
+            self._is_getting_ready = False
+            self._expect(replays.Done)
+
+    def ask(
+        self, request: replays.Request, kind: type[Expected], descriptors: Sequence[int] = ()
+    ) -> Expected:
+        self.await_readiness()
+        self._say(request, descriptors)
+        return self._expect(kind)
 
     def _measure_empty(self) -> replays.Reading:
         # A reading is 0.7 µs shorter just after another context has had the GPU, as before every real replay.
         torch.zeros(1, device="cuda")
         torch.cuda.synchronize()
-        return self._measure()
-
-    def _measure(self, without_own_kernels: bool = False) -> replays.Reading:
-        self._say(replays.Play(without_own_kernels))
-        return self._expect(replays.Reading)
+        return self.ask(replays.Play(), replays.Reading)
 
     def _say(self, request: replays.Request, descriptors: Sequence[int] = ()) -> None:
         # The reply that fails to come says the same.
@@ -167,13 +169,18 @@ class Replay:
             if self._box is None:
                 self._load()
                 self._try_other_inputs()
-            return self._checked_us()
+            time_us = self._checked_us()
+            # In a comparison, the other entry's replay comes next, and the driver must be idle by then.
+            self._replayer.await_readiness()
+            return time_us
 
     def own_share(self) -> float | None:
         """The share of the time in the entry's own kernels. It is 0 if the answer is right without them."""
         share = None
         with contextlib.suppress(NotReplayable), _leaving_room():
-            share, has_other_work, self.kernels = astuple(self._replayer.apportion())
+            share, has_other_work, self.kernels = astuple(
+                self._replayer.ask(replays.Apportion(), replays.Shares)
+            )
             if share and has_other_work and all(map(self._is_right_without_own, self._kinds_of_input())):
                 self._candidate.result.notes.append(
                     f"In {self._case} the answer is right without the entry's own kernels: their share is 0."
@@ -184,7 +191,7 @@ class Replay:
     def read_counters(self) -> None:
         """Adds them to `kernels`, or notes why not. This must come after all timing."""
         try:
-            counted = self._replayer.count()
+            counted = self._replayer.ask(replays.Count(), replays.Counted)
         except NotReplayable as error:
             counted = replays.Counted([], str(error).rstrip("."))
         self.kernels = counted.kernels or self.kernels
@@ -236,19 +243,22 @@ class Replay:
         layout, transfer = self._recorded.returned.layout, self._candidate.transfer
         if any(block.on_host for block in layout.blocks):
             raise NotReplayable("Its output lies on the host. Return tensors on the GPU.")
-        tape, saved_bytes = self._fetch_tape()
-        outbox = transfer.reserve("outbox", saved_bytes)
-        self._candidate.worker.say(calls.Save())
-        self._candidate.worker.expect(calls.Saved)
-        nbytes = max(saved_bytes, self._recorded.input_bytes, packing.packed_bytes(layout))
-        self._box, descriptor = new_box(self._memory, nbytes)
-        try:
+        with contextlib.ExitStack() as closing:
+            # The judge passes the tape on unread.
+            closing.callback(os.close, tape_descriptor := shared_file(MAX_TAPE_BYTES))
+            tape_bytes, saved_bytes = astuple(self._have_tape_written(tape_descriptor))
+            outbox = transfer.reserve("outbox", saved_bytes)
+            self._candidate.worker.say(calls.Save())
+            self._candidate.worker.expect(calls.Saved)
+            nbytes = max(saved_bytes, self._recorded.input_bytes, packing.packed_bytes(layout))
+            self._box, box_descriptor = new_box(self._memory, nbytes)
+            closing.callback(os.close, box_descriptor)
             self._memory.copy(self._box.data_ptr(), outbox.data_ptr(), saved_bytes)
             self._memory.synchronize()
             del outbox
             transfer.shrink()
             load = replays.Load(
-                tape=tape,
+                tape_bytes=tape_bytes,
                 box_bytes=self._box.numel(),
                 input_bytes=self._recorded.input_bytes,
                 output_bytes=[block.nbytes for block in layout.blocks],
@@ -257,27 +267,20 @@ class Replay:
                     LEAST_PATIENCE_S, math.ceil(PATIENCE_IN_CALLS * self._recorded.clock_ns / 1e9)
                 ),
             )
-            self._doubt = self._replayer.load(load, descriptor)
-        finally:
-            os.close(descriptor)
+            self._doubt = self._replayer.load(load, [tape_descriptor, box_descriptor])
 
-    def _fetch_tape(self) -> tuple[bytearray, int]:
-        """The judge passes it on unread."""
-        worker, tape = self._candidate.worker, bytearray()
+    def _have_tape_written(self, descriptor: int) -> calls.TapeSent:
         self._candidate.take_turn()
-        worker.say(calls.SendTape(self._replayer.binaries))
-        while isinstance(
-            reply := worker.expect(calls.TapePiece, calls.TapeSent, calls.NoTape), calls.TapePiece
-        ):
-            tape += reply.content
-            if len(tape) > MAX_TAPE_BYTES:
-                raise Rejection(Cause.FORGED_MESSAGE, "The worker sent a tape without end.")
+        self._candidate.worker.say(calls.SendTape(self._replayer.binaries), [descriptor])
+        reply = self._candidate.worker.expect(calls.TapeSent, calls.NoTape)
         if isinstance(reply, calls.NoTape):
             raise NotReplayable(f"It could not be recorded: {reply.reason}.")
         assert isinstance(reply, calls.TapeSent)
+        if reply.tape_bytes > MAX_TAPE_BYTES:
+            raise Rejection(Cause.FORGED_MESSAGE, "The worker described a tape larger than its file.")
         if reply.saved_bytes > self._candidate.transfer.max_output_bytes:
             raise NotReplayable("It keeps over a quarter of the GPU's memory between calls. Keep less.")
-        return tape, reply.saved_bytes
+        return reply
 
 
 @contextlib.contextmanager

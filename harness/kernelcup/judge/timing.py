@@ -49,7 +49,9 @@ class Plan(NamedTuple):
         if len(samples_us) < self.samples:
             return "budget" if self.is_out_of_time(len(samples_us), elapsed_s) else None
         median = median_estimate(samples_us)
-        if self.precision and (median.high - median.low) / 2 <= max(self.precision * median.value, TICK_US):
+        # Readings are whole nanoseconds, and an interval of two ticks must not miss by a float's rounding.
+        half_width_us = round((median.high - median.low) / 2, 4)
+        if self.precision and half_width_us <= max(self.precision * median.value, TICK_US):
             return "precise"
         return "budget" if len(samples_us) >= self.most_samples or elapsed_s > self.budget_s else None
 

@@ -87,7 +87,7 @@ class Repeat(Message, frozen=True):
 
 
 class SendTape(Message, frozen=True):
-    """Asks for the tape of the recorded call: pieces and then `TapeSent`, or `NoTape`."""
+    """Comes with a file for the recorded call's tape. The answer is `TapeSent` or `NoTape`."""
 
     known_binaries: list[int]
 
@@ -170,11 +170,8 @@ class Returned(Message, frozen=True):
     trace: Annotated[list[Activity], Meta(max_length=MAX_ACTIVITIES)] = []
 
 
-class TapePiece(Message, frozen=True):
-    content: bytes
-
-
 class TapeSent(Message, frozen=True):
+    tape_bytes: Count
     saved_bytes: Count
 
 
@@ -187,7 +184,7 @@ class Saved(Message, frozen=True):
 
 
 Request = Start | Load | Rehearse | Map | Prepare | Go | Repeat | SendTape | Save | Prebuild
-TapeReply = TapePiece | TapeSent | NoTape | Saved
+TapeReply = TapeSent | NoTape | Saved
 Reply = (
     Started
     | Loaded

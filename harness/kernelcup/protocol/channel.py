@@ -51,7 +51,6 @@ class Channel(Generic[Incoming]):
         return taken
 
     def send(self, message: object, descriptors: Sequence[int] = (), timeout_s: float = math.inf) -> None:
-        # A tape may have hundreds of megabytes, so a message is copied as seldom as can be.
         packet = bytearray(HEADER_BYTES)
         _ENCODER.encode_into(message, packet, HEADER_BYTES)
         packet[:HEADER_BYTES] = (len(packet) - HEADER_BYTES).to_bytes(HEADER_BYTES, "little")

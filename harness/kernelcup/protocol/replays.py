@@ -7,9 +7,9 @@ NO_ROOM = "no room for a second copy"
 
 
 class Load(Message, frozen=True):
-    """Comes with the descriptor of a new box, which holds the tape's saved contents."""
+    """Comes with the descriptors of the tape's file and of a new box, which holds its saved contents."""
 
-    tape: bytearray
+    tape_bytes: int
     box_bytes: int
     input_bytes: int
     output_bytes: list[int]
@@ -24,6 +24,10 @@ class Play(Message, frozen=True):
     """The box holds new inputs, and is to hold the output. Without a tape, an empty kernel is played."""
 
     without_own_kernels: bool = False
+
+
+class GetReady(Message, frozen=True):
+    """Follows each replay. It asks for the work before the next one that leaves the card to the judge."""
 
 
 class Apportion(Message, frozen=True):
@@ -64,8 +68,8 @@ class Counted(Message, frozen=True):
     obstacle: str | None = None
 
 
-class Unloaded(Message, frozen=True):
-    pass
+class Done(Message, frozen=True):
+    """Answers `GetReady` and `Unload`."""
 
 
 class Refused(Message, frozen=True):
@@ -74,5 +78,5 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Request = Load | Play | Apportion | Count | Unload
-Reply = Loaded | Reading | Shares | Counted | Unloaded | Refused
+Request = Load | Play | GetReady | Apportion | Count | Unload
+Reply = Loaded | Reading | Shares | Counted | Done | Refused

@@ -66,6 +66,9 @@ class HeadStarts:
                     is_rehearsed = lineup is baseline and lineup.task.rehearses_baseline
                     crew.start(rehearsal_seed=model_seed(job.seed) if is_rehearsed else None)
                     self._judges.expect(lineup.task, lineup.limits)
+        if coming in ([], [baseline]):
+            with contextlib.suppress(Rejection, OSError):
+                self._judges.expect_another(present.task, present.limits)
 
     def settle(self) -> None:
         """Waits until none of these processes uses the card."""

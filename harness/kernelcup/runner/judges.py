@@ -50,7 +50,7 @@ class Caller(NamedTuple):
 class JudgeProcess:
     def __init__(self, child: Child, task: Task, limits: Limits, on_gpu: bool) -> None:
         self.task, self.limits = task, limits
-        self.is_usable = True
+        self.is_usable, self.is_spare = True, False
         self._child = child
         limit_bytes = UNTRUSTED_MESSAGE_BYTES if task.is_untrusted else None
         self._channel: Channel[jobs.Answer] = Channel(child.connection, jobs.Answer, limit_bytes)
@@ -63,7 +63,15 @@ class JudgeProcess:
         return self.task.is_untrusted and self._state == "open"
 
     def serves(self, task: Task, limits: Limits) -> bool:
-        return self.task == task and (self.limits == limits or not task.is_untrusted)
+        """A spare one has seen no task, and serves any that is confined as its own would be."""
+        if self.is_spare:
+            is_alike = (self.task.data_folders, self.task.is_untrusted) == (
+                task.data_folders,
+                task.is_untrusted,
+            )
+        else:
+            is_alike = self.task == task
+        return is_alike and (self.limits == limits or not task.is_untrusted)
 
     def start(self) -> None:
         """Has it make its CUDA context, and does not wait for that."""
@@ -146,6 +154,7 @@ class WarmJudges:
         self._launcher = launcher
         # The most recently used one comes last.
         self._judges: list[JudgeProcess] = []
+        self._tasks_met = 0
 
     def __len__(self) -> int:
         return len(self._judges)
@@ -161,6 +170,13 @@ class WarmJudges:
     def expect(self, task: Task, limits: Limits) -> None:
         """Has a judge for that task begin to start, unless there is one."""
         self._latest(task, limits).start()
+
+    def expect_another(self, like: Task, limits: Limits) -> None:
+        """Whoever has brought two tasks will probably bring more, so a spare judge begins to start."""
+        if self._tasks_met > 1 and not any(judge.is_spare for judge in self._judges):
+            self._judges.append(judge := self._fork(like, limits))
+            judge.is_spare = True
+            judge.start()
 
     def settle(self) -> None:
         """Waits until none is starting. One that fails is ended, and its task's job meets the fault anew."""
@@ -180,15 +196,19 @@ class WarmJudges:
             self._judges.pop().close()
 
     def _latest(self, task: Task, limits: Limits) -> JudgeProcess:
-        if judge := next((judge for judge in self._judges if judge.serves(task, limits)), None):
+        fitting = [judge for judge in self._judges if judge.serves(task, limits)]
+        if judge := min(fitting, key=lambda judge: judge.is_spare, default=None):
             self._judges.remove(judge)
-        else:
-            if len(self._judges) == WARM_JUDGES:
-                self._end(self._judges[0])
-            child = self._launcher.judge(task, limits)
-            judge = JudgeProcess(child, task, limits, self._launcher.device.is_gpu)
+        self._tasks_met += judge is None
+        judge = judge or self._fork(task, limits)
+        judge.task, judge.is_spare = task, False
         self._judges.append(judge)
         return judge
+
+    def _fork(self, task: Task, limits: Limits) -> JudgeProcess:
+        if len(self._judges) == WARM_JUDGES:
+            self._end(self._judges[0])
+        return JudgeProcess(self._launcher.judge(task, limits), task, limits, self._launcher.device.is_gpu)
 
     def _end(self, judge: JudgeProcess) -> None:
         self._judges.remove(judge)

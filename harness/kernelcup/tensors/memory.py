@@ -45,6 +45,18 @@ def whole_pages(nbytes: int) -> int:
     return max(1, -(-nbytes // PAGE_BYTES)) * PAGE_BYTES
 
 
+def shared_file(nbytes: int) -> int:
+    """The descriptor of a file in the host's memory. Only the pages that are written to take room."""
+    # The Pythons of conda-forge and uv are built for so old a Linux that they lack os.memfd_create.
+    descriptor: int = _libc.memfd_create(b"kernelcup", MFD_CLOEXEC | MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(descriptor, nbytes)
+    # A worker that shrank the file would crash the judge on its next read.
+    fcntl.fcntl(descriptor, F_ADD_SEALS, F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW)
+    return descriptor
+
+
 def open_memory(on_gpu: bool) -> Memory:
     return GpuMemory() if on_gpu else HostMemory()
 
@@ -57,14 +69,7 @@ class HostMemory:
         torch.set_num_threads(1)
 
     def create(self, nbytes: int) -> int:
-        # The Pythons of conda-forge and uv are built for so old a Linux that they lack os.memfd_create.
-        descriptor: int = _libc.memfd_create(b"kernelcup", MFD_CLOEXEC | MFD_ALLOW_SEALING)
-        if descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        os.ftruncate(descriptor, nbytes)
-        # A worker that shrank the file would crash the judge on its next read.
-        fcntl.fcntl(descriptor, F_ADD_SEALS, F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW)
-        return descriptor
+        return shared_file(nbytes)
 
     def map(self, descriptor: int, nbytes: int) -> torch.Tensor:
         return torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)

@@ -60,8 +60,9 @@ class AllocationZones:
         self._allocations += 1
         if self._allocations > MOST_ALLOCATIONS:
             return
-        # Our own launches would raise an error that the entry left behind.
-        self._launch_errors.collect()
+        # Our own launches would raise an error that the entry left behind in torch's runtime. Looking for
+        # the other runtimes would take longer than all the rest.
+        self._launch_errors.collect(str(torch.version.cuda).split(".")[:1])
         if self._held_bytes > MOST_HELD_BYTES:
             self._check()
         outer = tensor.untyped_storage()

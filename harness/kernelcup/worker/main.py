@@ -134,8 +134,9 @@ class Worker:
             case calls.SendTape():
                 assert self._taping is not None
                 boxes = [Span(box.data_ptr(), box.numel()) for box in self._boxes.values()]
-                for reply in self._taping.pieces(request, boxes):
-                    self._channel.send(reply)
+                (descriptor,) = self._channel.take_descriptors()
+                self._channel.send(self._taping.write(request, boxes, descriptor))
+                os.close(descriptor)
                 self._observer.usage.launched(self._taping.kernel_names)
             case calls.Save():
                 assert self._taping is not None

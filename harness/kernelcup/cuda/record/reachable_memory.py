@@ -28,13 +28,13 @@ class Allocation(NamedTuple):
 class ReachableMemory:
     """Any aligned word that points into an allocation is taken for a pointer. A false one does no harm."""
 
-    def __init__(self, known: Iterable[Allocation], boxes: list[Span]) -> None:
-        """The `known` allocations overrule what torch and the driver say of an address.
+    def __init__(self, known: list[list[Allocation]], boxes: list[Span]) -> None:
+        """Each list of `known` allocations overrules the later ones, and what torch and the driver say.
 
         Nothing else in the judge's `boxes` counts, since a box may be replaced before it could be saved.
         """
-        self._known, self._boxes = list(known), boxes
-        self._segments = sorted(_torch_segments(), key=lambda segment: segment.span.address)
+        self._boxes = boxes
+        self._sources = [sorted(some, key=_start) for some in (*known, _torch_segments())]
         self.found: dict[Span, list[Span]] = {}
         """Each allocation that was reached, with the parts of it that are in use."""
         self._unsearched: list[Span] = []
@@ -71,13 +71,17 @@ class ReachableMemory:
                 self._unsearched += [span for span in allocation.live if span.nbytes <= MOST_SEARCHED_BYTES]
 
     def _look_up(self, pointer: int) -> Allocation | None:
-        after = bisect.bisect(self._segments, pointer, key=lambda segment: segment.span.address)
-        for allocation in [*self._known, *self._segments[max(after - 1, 0) : after]]:
-            if allocation.span.address <= pointer < allocation.span.end:
-                return allocation
+        for allocations in self._sources:
+            after = bisect.bisect(allocations, pointer, key=_start)
+            if after and pointer < allocations[after - 1].span.end:
+                return allocations[after - 1]
         is_in_a_box = any(box.address <= pointer < box.end for box in self._boxes)
         span = None if is_in_a_box else allocation_at(pointer)
         return Allocation(span, [span]) if span else None
+
+
+def _start(allocation: Allocation) -> int:
+    return allocation.span.address
 
 
 def allocation_at(pointer: int) -> Span | None:

@@ -49,8 +49,8 @@ class Recorder:
         variables = list(self._transcript.kernels.variables())
         freed = [span for span in self._transcript.allocations if allocation_at(span.address) is None]
         of_variables = {variable.span: Allocation(variable.span, [variable.span]) for variable in variables}
-        without_state = [Allocation(span, []) for span in [inputs, *merged(freed)]]
-        memory = ReachableMemory([*of_variables.values(), *without_state], boxes)
+        without_state = [[Allocation(span, []) for span in spans] for spans in ([inputs], merged(freed))]
+        memory = ReachableMemory([list(of_variables.values()), *without_state], boxes)
         memory.follow(steps, [span.address for span in [inputs, *outputs, *of_variables] if span.nbytes])
         used = {step.operation.binary for step in steps if isinstance(step.operation, Kernel)}
         cubins = {number: self._binaries.cubins[number] for number in used}

@@ -1,7 +1,8 @@
 """The worker's part in a replay: it records one call, and hands the tape and its saved contents over."""
 
 import mmap
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -10,8 +11,6 @@ from kernelcup.cuda.driver import call, cuda
 from kernelcup.cuda.record.recorder import Recorder
 from kernelcup.cuda.tape import MAX_TAPE_BYTES, SKIPPED_ADDRESS_BYTES, Kernel, Span
 from kernelcup.protocol import calls
-
-PIECE_BYTES = calls.REPLY_LIMIT_BYTES // 2
 
 
 def skip_addresses() -> mmap.mmap:
@@ -39,23 +38,19 @@ class Taping:
         self._inputs = inputs
         return tree, self._output
 
-    def pieces(self, request: calls.SendTape, boxes: list[Span]) -> Iterator[calls.Reply]:
+    def write(self, request: calls.SendTape, boxes: list[Span], descriptor: int) -> calls.Reply:
         blocks = zip(self._output.addresses, self._output.layout.blocks, strict=True)
         outputs = [Span(address, block.nbytes) for address, block in blocks]
         try:
             tape = self._recorder.tape(self._inputs, outputs, boxes, request.known_binaries)
             encoded = msgspec.msgpack.encode(tape)
         except Exception as error:
-            yield calls.NoTape(repr(error)[: calls.MAX_HEADLINE_CHARACTERS])
-            return
+            return calls.NoTape(repr(error)[: calls.MAX_HEADLINE_CHARACTERS])
         if len(encoded) > MAX_TAPE_BYTES:
-            yield calls.NoTape(f"its binaries and uploads come to over {MAX_TAPE_BYTES >> 20} MiB")
-            return
+            return calls.NoTape(f"its binaries and uploads come to over {MAX_TAPE_BYTES >> 20} MiB")
         self._saved = tape.saved
         self.kernel_names = {step.operation.name for step in tape.steps if isinstance(step.operation, Kernel)}
-        for start in range(0, len(encoded), PIECE_BYTES):
-            yield calls.TapePiece(encoded[start : start + PIECE_BYTES])
-        yield calls.TapeSent(saved_bytes=sum(span.nbytes for span in tape.saved))
+        return calls.TapeSent(os.pwrite(descriptor, encoded, 0), sum(span.nbytes for span in tape.saved))
 
     def save(self, address: int) -> None:
         for span in self._saved:

@@ -67,23 +67,34 @@ class TapeMemory:
         for span in self.spans:
             if not any(reserved.address <= span.address and span.end <= reserved.end for reserved in ranges):
                 raise BadTape(f"its memory at {span.address:#x} cannot have the same address in the replayer")
+        self._moves: list[tuple[Span, int, Any]] = []
         self._handles = [import_pages(box_descriptor)]
         map_pages(self._handles[0], self.box.address, box_bytes)
         for span in self.spans:
             map_pages(self._new_pages(span), span.address, span.nbytes)
 
-    def move(self, copy: Callable[[int, int, int], None]) -> None:
-        """Moves the contents to other physical pages. The old ones are kept, or they would be reused."""
+    def find_next_place(self) -> None:
+        """Maps other physical pages behind the box. The old ones are kept, or they would be reused."""
+        address = self.box.end
         for span in self.spans:
-            handle = self._new_pages(span)
-            map_pages(handle, self.box.end, span.nbytes)
-            copy(self.box.end, span.address, span.nbytes)
-            call(cuda.cuCtxSynchronize)
-            call(cuda.cuMemUnmap, self.box.end, span.nbytes)
+            map_pages(handle := self._new_pages(span), address, span.nbytes)
+            self._moves.append((span, address, handle))
+            address += span.nbytes
+
+    def copy_to_next_place(self, copy: Callable[[int, int, int], None]) -> None:
+        for span, address, _ in self._moves:
+            copy(address, span.address, span.nbytes)
+
+    def move(self) -> None:
+        """Puts the pages of the next place, if one was found, at the tape's addresses."""
+        while self._moves:
+            span, address, handle = self._moves.pop()
+            call(cuda.cuMemUnmap, address, span.nbytes)
             call(cuda.cuMemUnmap, span.address, span.nbytes)
             map_pages(handle, span.address, span.nbytes)
 
     def release(self) -> None:
+        self.move()
         for span in [*self.spans, self.box]:
             call(cuda.cuMemUnmap, span.address, span.nbytes)
         for handle in self._handles:

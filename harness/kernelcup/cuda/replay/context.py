@@ -1,5 +1,7 @@
 """The replayer's CUDA context, and our own kernels in it."""
 
+from typing import Any
+
 from kernelcup.cuda.driver import call, cuda
 from kernelcup.cuda.programs import SWEEP_PTX, THREADS, L2Flush, Program
 from kernelcup.cuda.replay.addresses import HeldRange, reserve_low_range
@@ -55,13 +57,23 @@ class Context:
         self.empty = [Node(lambda stream: self._program.launch("empty", stream=stream))]
         self.modules = Modules()
         self.ranges = [low_range, held.hand_to_driver()]
+        self._expected: list[Node] | None = None
+        self._graph: Any = None
+
+    def expect(self, nodes: list[Node]) -> None:
+        """Builds the graph for the next `time`."""
+        if nodes is not self._expected:
+            if self._graph is not None:
+                call(cuda.cuGraphExecDestroy, self._graph)
+            self._graph, self._expected = self._builder.build(nodes), nodes
 
     def time(self, nodes: list[Node]) -> Reading:
         """A kernel could rewrite our code or the graph's commands, so both are made anew for each replay."""
-        graph = self._builder.build(nodes)
+        self.expect(nodes)
         self._flush_cache()
-        reading = self._stopwatch.time(graph, len(nodes))
-        call(cuda.cuGraphExecDestroy, graph)
+        reading = self._stopwatch.time(self._graph, len(nodes))
+        call(cuda.cuGraphExecDestroy, self._graph)
+        self._graph = self._expected = None
         self._program.reload()
         return reading
 

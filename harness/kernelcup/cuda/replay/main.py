@@ -12,7 +12,7 @@ from kernelcup.cuda.driver import DriverError
 from kernelcup.cuda.replay.addresses import HeldRange
 from kernelcup.cuda.replay.context import Context
 from kernelcup.cuda.replay.player import Player, likeliest_fault
-from kernelcup.cuda.tape import BadTape
+from kernelcup.cuda.tape import BadTape, read_tape
 from kernelcup.protocol import replays
 from kernelcup.protocol.channel import Channel, ChannelClosed
 
@@ -75,27 +75,29 @@ class Replayer:
 
     def _answer(self, request: replays.Request) -> replays.Reply:
         context = self._context = self._context or Context(self._held)
+        if isinstance(request, replays.Load):
+            tape_descriptor, box_descriptor = self._channel.take_descriptors()
+            # The worker can still write to the file, so only a copy may be read.
+            tape = read_tape(os.pread(tape_descriptor, request.tape_bytes, 0))
+            self._player, self._patience_s = (
+                Player(context, tape, request, box_descriptor),
+                request.patience_s,
+            )
+            os.close(tape_descriptor)
+            os.close(box_descriptor)
+            return replays.Loaded(list(context.modules.loaded), likeliest_fault(tape))
+        if self._player is None:
+            return context.time(context.empty)
         match request:
-            case replays.Load():
-                (descriptor,) = self._channel.take_descriptors()
-                self._player = Player(context, request, descriptor)
-                os.close(descriptor)
-                self._patience_s = request.patience_s
-                return replays.Loaded(list(context.modules.loaded), likeliest_fault(self._player.tape))
             case replays.Play():
-                return (
-                    self._player.play(request.without_own_kernels)
-                    if self._player
-                    else context.time(context.empty)
-                )
+                return self._player.play(request.without_own_kernels)
             case replays.Apportion():
-                assert self._player is not None
                 return self._player.shares()
             case replays.Count():
-                assert self._player is not None
                 return self._player.counted()
+            case replays.GetReady():
+                self._player.get_ready()
             case replays.Unload():
-                assert self._player is not None
-                player, self._player = self._player, None
-                player.release()
-                return replays.Unloaded()
+                self._player.release()
+                self._player = None
+        return replays.Done()

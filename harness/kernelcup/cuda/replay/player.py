@@ -12,7 +12,7 @@ from kernelcup.cuda.replay.counters import count
 from kernelcup.cuda.replay.graph import Launch, Node
 from kernelcup.cuda.replay.launches import Launches
 from kernelcup.cuda.replay.usage import kernel_uses
-from kernelcup.cuda.tape import BadTape, Download, Kernel, Tape, read_tape
+from kernelcup.cuda.tape import BadTape, Download, Kernel, Tape
 from kernelcup.protocol import replays
 
 # Some pages answer sooner than others, by a tenth of a 2 µs kernel's time. So a small tape moves on, and a
@@ -23,9 +23,8 @@ MOST_COUNTED_LAUNCHES = 500
 
 
 class Player:
-    def __init__(self, context: Context, load: replays.Load, box_descriptor: int) -> None:
-        self._context, self._load = context, load
-        self.tape = tape = read_tape(load.tape)
+    def __init__(self, context: Context, tape: Tape, load: replays.Load, box_descriptor: int) -> None:
+        self._context, self.tape, self._load = context, tape, load
         sizes = tape.inputs.nbytes, [span.nbytes for span in tape.outputs]
         saved_bytes = sum(span.nbytes for span in tape.saved)
         if sizes != (load.input_bytes, load.output_bytes) or saved_bytes > load.box_bytes:
@@ -41,9 +40,6 @@ class Player:
 
     def play(self, without_own_kernels: bool) -> replays.Reading:
         context, box = self._context, self._memory.box.address
-        self._replays += 1
-        if self._replays % REPLAYS_PER_PLACE == 0 and self._memory.nbytes <= MOST_MOVED_BYTES:
-            self._memory.move(context.copy)
         context.copy(self.tape.inputs.address, box, self.tape.inputs.nbytes)
         nodes = self._launches.nodes
         if without_own_kernels:
@@ -52,8 +48,17 @@ class Player:
         reading = context.time(nodes)
         for span, start in zip(self.tape.outputs, self._load.output_starts, strict=True):
             context.copy(box + start, context.modules.address_of(span.address), span.nbytes)
+        self._memory.copy_to_next_place(context.copy)
         call(cuda.cuCtxSynchronize)
         return reading
+
+    def get_ready(self) -> None:
+        """This runs nothing on the card, since each change of the card's context costs the judge 0.15 ms."""
+        self._memory.move()
+        self._replays += 1
+        if (self._replays + 1) % REPLAYS_PER_PLACE == 0 and self._memory.nbytes <= MOST_MOVED_BYTES:
+            self._memory.find_next_place()
+        self._context.expect(self._launches.nodes)
 
     def shares(self) -> replays.Shares:
         is_own = self._is_own()
