@@ -109,6 +109,22 @@ def test_a_baseline_starts_during_its_entry_and_once_for_all_wrong_replies(eager
     assert [who for who, event in events if event == "starts"] == ["entry", "baseline", "entry"]
 
 
+def test_a_spare_judge_starts_early_and_serves_only_one_new_task(eager, monkeypatch):
+    send, orders = JudgeProcess._send, []
+
+    def noted(judge, order, *handles):
+        orders.append((type(order).__name__, judge))
+        send(judge, order, *handles)
+
+    monkeypatch.setattr(JudgeProcess, "_send", noted)
+    marking = f"{PROBLEM}assert not hasattr(torch, 'taken')\ntorch.taken = "
+    runs = [eager.run(FALLBACK, TEST, reference=f"{marking}{number}") for number in range(4)]
+    assert [run.verdict for run in runs] == ["accepted"] * 4
+    *_, earlier, last = opened = [judge for kind, judge in orders if kind == "Open"]
+    assert len(set(opened)) == 4
+    assert orders.index(("Job", earlier)) + 1 == orders.index(("Start", last))
+
+
 def test_a_process_that_dies_while_it_waits_is_not_its_entrys_fault(eager, events):
     others, renamed = workers(), f"import ctypes\nctypes.CDLL(None).prctl(15, b'slow')\n{sleeper(1000)}"
     slow, waiting = lined_up(eager, [renamed, f"{GOOD}# waiting"], options=TEST)

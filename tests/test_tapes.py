@@ -197,6 +197,12 @@ def test_sampling_stops_when_it_is_precise_and_else_at_its_budget():
     assert (len(noisy.samples_us), noisy.stopped) == (PLANS["score"].most_samples, "budget")
 
 
+def test_an_interval_of_two_ticks_is_precise_at_any_time_and_one_of_three_is_not():
+    for least_ns in range(1600, 3200, 32):
+        two, three = (sampled([least_ns / 1000, (least_ns + ns) / 1000] * 100) for ns in (64, 96))
+        assert (two.stopped, three.stopped) == ("precise", "budget")
+
+
 def test_after_one_wrong_replay_no_replay_counts():
     case = sampled([1.0] * 9 + [None], fallback_us=[500.0] * 20)
     assert (case.proof, case.not_replayed, case.bounded) == ("clock", "It was wrong.", True)

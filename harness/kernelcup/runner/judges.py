@@ -64,14 +64,9 @@ class JudgeProcess:
 
     def serves(self, task: Task, limits: Limits) -> bool:
         """A spare one has seen no task, and serves any that is confined as its own would be."""
-        if self.is_spare:
-            is_alike = (self.task.data_folders, self.task.is_untrusted) == (
-                task.data_folders,
-                task.is_untrusted,
-            )
-        else:
-            is_alike = self.task == task
-        return is_alike and (self.limits == limits or not task.is_untrusted)
+        is_alike = self.task.data_folders == task.data_folders and self.task.is_untrusted == task.is_untrusted
+        is_confined_alike = is_alike and (self.limits == limits or not task.is_untrusted)
+        return is_confined_alike and (self.is_spare or self.task == task)
 
     def start(self) -> None:
         """Has it make its CUDA context, and does not wait for that."""

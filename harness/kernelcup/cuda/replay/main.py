@@ -79,10 +79,8 @@ class Replayer:
             tape_descriptor, box_descriptor = self._channel.take_descriptors()
             # The worker can still write to the file, so only a copy may be read.
             tape = read_tape(os.pread(tape_descriptor, request.tape_bytes, 0))
-            self._player, self._patience_s = (
-                Player(context, tape, request, box_descriptor),
-                request.patience_s,
-            )
+            self._player = Player(context, tape, request, box_descriptor)
+            self._patience_s = request.patience_s
             os.close(tape_descriptor)
             os.close(box_descriptor)
             return replays.Loaded(list(context.modules.loaded), likeliest_fault(tape))
