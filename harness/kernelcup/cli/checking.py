@@ -71,7 +71,7 @@ def check(
         skip=list(skip),
     )
     entry, baseline = _read(function), loaded_by_name(_read(reference), REFERENCE_MODULE)
-    task = function_task(baseline.name, baseline, loaded_by_name(_read(inputs), INPUTS_MODULE), operator)
+    task = function_task(baseline, loaded_by_name(_read(inputs), INPUTS_MODULE), operator)
     with judging_progress() as show, Judge(task, device=device, on_progress=show) as judge:
         run = judge.run(entry, options)
     show_check(output.terminal, run)

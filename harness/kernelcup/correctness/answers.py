@@ -10,6 +10,8 @@ import torch
 PIECE_ELEMENTS = 1 << 25
 SAMPLED_ELEMENTS = 1 << 16
 LEAST_QUANTISED_SIZE = 4
+# A part with fewer elements may be near zero, or near another answer, by chance. So several are drawn.
+FEW_ELEMENTS = 64
 WHOLE = "the output"
 
 Parts = dict[str, torch.Tensor]
@@ -27,44 +29,68 @@ class Gap(NamedTuple):
     worst: float
 
 
+def items_of(answer: object) -> dict[Any, Any] | None:
+    """It is None for anything but a tuple, a list or a dict."""
+    if isinstance(answer, tuple | list):
+        return dict(enumerate(answer))
+    return answer if isinstance(answer, dict) else None
+
+
 def part_name(container: object, name: str, key: object) -> str:
     return str(key) if isinstance(container, Named) else f"{name}[{key!r}]"
 
 
-def parts_of(answer: object, name: str = WHOLE) -> Parts:
-    if isinstance(answer, torch.Tensor):
+def leaves_of(answer: object, name: str = WHOLE) -> Iterator[tuple[str, Any]]:
+    if (items := items_of(answer)) is None:
+        yield name, answer
+    for key, item in (items or {}).items():
+        yield from leaves_of(item, part_name(answer, name, key))
+
+
+def parts_of(answer: object) -> Parts:
+    parts = {}
+    for name, leaf in leaves_of(answer):
+        if isinstance(leaf, int | float):
+            parts[name] = torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
         # Torch can convert packed FP4 to nothing else.
-        return {} if answer.dtype == torch.float4_e2m1fn_x2 else {name: answer.detach()}
-    if isinstance(answer, int | float):
-        return {name: torch.tensor(answer, dtype=torch.float64 if isinstance(answer, float) else None)}
-    nested = (parts_of(item, part_name(answer, name, key)) for key, item in _items(answer))
-    return {name: part for parts in nested for name, part in parts.items()}
+        elif isinstance(leaf, torch.Tensor) and leaf.dtype != torch.float4_e2m1fn_x2:
+            parts[name] = leaf.detach()
+    return parts
 
 
 def with_parts(answer: Any, changed: Mapping[str, torch.Tensor], name: str = WHOLE) -> Any:
-    if name in changed and not isinstance(answer, Named):
+    if (items := items_of(answer)) is None:
+        if name not in changed:
+            return answer
         return changed[name] if isinstance(answer, torch.Tensor) else changed[name].item()
-    items = {key: with_parts(item, changed, part_name(answer, name, key)) for key, item in _items(answer)}
-    if isinstance(answer, tuple | list):
-        return (tuple if isinstance(answer, tuple) else list)(items.values())
-    if isinstance(answer, Named):
-        return Named(items)
-    return items if isinstance(answer, dict) else answer
+    items = {key: with_parts(item, changed, part_name(answer, name, key)) for key, item in items.items()}
+    if isinstance(answer, dict):
+        return Named(items) if isinstance(answer, Named) else items
+    return (tuple if isinstance(answer, tuple) else list)(items.values())
 
 
 def paired(got: object, expected: object) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
     """The parts that both have, in one shape and on one device."""
     got_parts = parts_of(got)
     for name, right in parts_of(expected).items():
-        if (part := got_parts.get(name)) is not None and (part.shape, part.device) == (
-            right.shape,
-            right.device,
-        ):
+        part = got_parts.get(name)
+        if part is not None and part.shape == right.shape and part.device == right.device:
+            yield name, part, right
+
+
+def unequal_integers(got: object, expected: object) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    for name, part, right in paired(got, expected):
+        if is_integral(right) and is_integral(part) and not torch.equal(part.to(right), right):
             yield name, part, right
 
 
 def is_integral(part: torch.Tensor) -> bool:
     return not (part.is_floating_point() or part.is_complex())
+
+
+def is_wide_float(dtype: object) -> bool:
+    """Floats of one byte hold quantised values, which are neither cast, probed nor differentiated."""
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
 
 
 def pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
@@ -93,9 +119,7 @@ def gap(one: torch.Tensor, other: torch.Tensor) -> Gap:
             largest = _largest(difference := difference.masked_fill_(first == second, 0))
         if not math.isfinite(largest):
             return Gap(math.inf, math.inf)
-        if largest:
-            # Unscaled, the squares of very small or very large errors would leave the range of fp32.
-            squares += (largest * torch.linalg.vector_norm(difference.div_(largest)).item()) ** 2
+        squares += _sum_of_squares(difference, largest)
         worst = max(worst, largest)
     return Gap(math.sqrt(squares / max(one.numel(), 1)), worst)
 
@@ -104,11 +128,8 @@ def size_of(part: torch.Tensor) -> float:
     """The RMS of the finite values. Integers have the size 1, to go with their gaps."""
     if is_integral(part):
         return 1.0
-    squares = 0.0
-    for (piece,) in pieces(part):
-        finite = _workable(piece).nan_to_num(0.0, 0.0, 0.0)
-        if largest := _largest(finite):
-            squares += (largest * torch.linalg.vector_norm(finite.div_(largest)).item()) ** 2
+    finite = (_workable(piece).nan_to_num(0.0, 0.0, 0.0) for (piece,) in pieces(part))
+    squares = sum(_sum_of_squares(piece, _largest(piece)) for piece in finite)
     return math.sqrt(squares / max(part.numel(), 1))
 
 
@@ -131,10 +152,9 @@ def sample(part: torch.Tensor) -> torch.Tensor:
     return part.view(torch.uint8).take(places).view(part.dtype) if part.itemsize == 1 else part.take(places)
 
 
-def _items(answer: object) -> list[tuple[Any, Any]]:
-    if isinstance(answer, dict):
-        return list(answer.items())
-    return list(enumerate(answer)) if isinstance(answer, tuple | list) else []
+def _sum_of_squares(scratch: torch.Tensor, largest: float) -> float:
+    """Unscaled, the squares of very small or very large values would leave the range of fp32."""
+    return (largest * float(torch.linalg.vector_norm(scratch.div_(largest)))) ** 2 if largest else 0.0
 
 
 def _workable(piece: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,11 @@
 """One draw of a task's inputs, with the reference's answers to it at several precisions."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
-import psutil
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -28,6 +27,7 @@ from kernelcup.correctness.probes import UnfitProbe, measurements_in
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.model.task import Params
 from kernelcup.tensors.inputs import flatten_inputs, restore_inputs, set_seed
+from kernelcup.tensors.memory import total_bytes
 
 # A cast to fp8 or below is part of a problem's meaning, and stays.
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -39,6 +39,9 @@ LEAST_ALLOWANCE = 1e-3
 ILL_CONDITIONED = 1 / 10
 # Half of all roundings move the two largest inputs of a softmax alike, and so show nothing.
 SHAKES = 12
+
+Setting = contextlib.AbstractContextManager[Any]
+Change = Callable[[Any], Any]
 
 
 class Draw(NamedTuple):
@@ -71,7 +74,7 @@ class Question:
         self.subject, self.draw, self._is_put_to_an_entry = subject, draw, is_put_to_an_entry
         self.data = subject.generate(draw)
 
-    @functools.cached_property
+    @cached_property
     def expected(self) -> Any:
         tolerance = self.subject.tolerance
         if tolerance is None:
@@ -80,11 +83,15 @@ class Question:
         reference = tolerance.reference if self._is_put_to_an_entry else self.subject.spare_reference()
         return self.arranged(reference(self.data))
 
-    @functools.cached_property
+    @cached_property
+    def parts(self) -> Parts:
+        return parts_of(self.expected)
+
+    @cached_property
     def is_fit(self) -> bool:
         """Whether the reference's answer to a probe is finite. Raises `UnfitProbe` if there is no answer."""
         try:
-            return all(map(is_finite, parts_of(self.expected).values()))
+            return all(map(is_finite, self.parts.values()))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -93,45 +100,39 @@ class Question:
     def arranged(self, answer: Any) -> Any:
         return self.subject.tolerance.arrange(self.data, answer) if self.subject.tolerance else answer
 
-    def ask_again(self, within: contextlib.AbstractContextManager[Any] | None = None) -> Any:
+    def ask_again(self, *within: Setting, change: Change = lambda data: data) -> Any:
         """The inputs are drawn again, since a reference may overwrite them."""
-        reference, data = self.subject.spare_reference(), self.subject.generate(self.draw)
-        with within or contextlib.nullcontext():
-            return self.arranged(reference(data))
+        reference, data = self.subject.spare_reference(), change(self.subject.generate(self.draw))
+        with contextlib.ExitStack() as settings:
+            for setting in within:
+                settings.enter_context(setting)
+            answer = reference(data)
+        return self.arranged(answer)
 
-    @functools.cached_property
-    def without_tf32(self) -> Parts | None:
-        """It is None where TF32 makes no difference."""
-        answer = (
-            self._attempt(lambda: self.ask_again(_no_tf32())) if self.subject.device.type == "cuda" else None
-        )
-        return answer if answer and any(self._errors(answer).values()) else None
+    @cached_property
+    def without_tf32(self) -> Parts:
+        """It is empty where TF32 makes no difference."""
+        answer = self._attempt(_no_tf32()) if self.subject.device.type == "cuda" else {}
+        return answer if any(gap(self.parts[name], part).rms for name, part in answer.items()) else {}
 
-    @functools.cached_property
-    def in_fp64(self) -> Parts | None:
-        """It is rounded to the expected dtypes, and None where the reference cannot run in fp64 or fit."""
-        tensors = [*flatten_inputs(self.data)[1], *parts_of(self.expected).values()]
-        on_gpu = self.subject.device.type == "cuda"
-        memory_bytes = torch.cuda.mem_get_info()[1] if on_gpu else psutil.virtual_memory().total
-        fits = sum(tensor.nbytes for tensor in tensors) <= MOST_SHARE_OF_MEMORY * memory_bytes
-        return self._attempt(self._ask_in_fp64) if fits else None
+    @cached_property
+    def in_fp64(self) -> Parts:
+        """It is rounded to the expected dtypes, and empty where the reference cannot run in fp64 or fit."""
+        nbytes = sum(tensor.nbytes for tensor in [*flatten_inputs(self.data)[1], *self.parts.values()])
+        fits = nbytes <= MOST_SHARE_OF_MEMORY * total_bytes(self.subject.device)
+        return self._attempt(_WideOperands(), _InFp64(), change=_widened_inputs) if fits else {}
 
-    @functools.cached_property
-    def credible_fp64(self) -> Parts | None:
+    @cached_property
+    def credible_fp64(self) -> Parts:
         """A reference's own kernel may take fp64 for another dtype, and err more than any rounding would."""
-        exact, expected = self.in_fp64, parts_of(self.expected)
-        for name, part in (exact or {}).items():
-            if part.dtype in NARROW:
-                error, size = (
-                    some.float().nan_to_num(0.0, 0.0, 0.0).norm(p=1) for some in (part - expected[name], part)
-                )
-                if not error <= size / 2:
-                    return exact if self.draw.probe and self._without_probe().credible_fp64 else None
-        return exact
-
-    def _without_probe(self) -> "Question":
-        """Rounding alone can spoil the answer to a probe, as it does attention's gradient in bf16."""
-        return Question(self.subject, self.draw._replace(probe=None), is_put_to_an_entry=False)
+        for name, part in self.in_fp64.items():
+            if part.dtype in NARROW and not _magnitude(part - self.parts[name]) <= _magnitude(part) / 2:
+                if not self.draw.probe:
+                    return {}
+                # Rounding alone can spoil the answer to a probe, as it does attention's gradient in bf16.
+                usual = Question(self.subject, self.draw._replace(probe=None), is_put_to_an_entry=False)
+                return self.in_fp64 if usual.credible_fp64 else {}
+        return self.in_fp64
 
     def exact_answers(self) -> Iterator[Parts]:
         """The cheaper one comes first."""
@@ -140,14 +141,17 @@ class Question:
         if self.credible_fp64:
             yield self.credible_fp64
 
+    @property
+    def most_exact(self) -> Parts:
+        return self.in_fp64 or self.without_tf32 or self.parts
+
     def rounding(self, name: str) -> float:
         """The RMS error that a part may have if it is computed as well as the reference computes it."""
-        part = parts_of(self.expected)[name]
-        exact = self.in_fp64 or self.without_tf32 or {name: part}
-        return max(3 * gap(part, exact[name]).rms, _epsilon(part) * size_of(part))
+        part = self.parts[name]
+        return max(3 * gap(part, self.most_exact[name]).rms, _epsilon(part) * size_of(part))
 
     def least_allowance(self, name: str) -> float:
-        part = parts_of(self.expected)[name]
+        part = self.parts[name]
         inputs = [tensor for tensor in flatten_inputs(self.data)[1] if tensor.dtype in NARROW]
         if inputs and (steps := quantised_size(part)):
             # An error of this share of a step carries as large a share of the elements to the next one.
@@ -157,48 +161,28 @@ class Question:
 
     def allowance(self, name: str, exact: Parts) -> float:
         """The RMS error within which a part is still the same function, however coarsely it is computed."""
-        answers = parts_of(self.expected), self._in_bf16 or {}
-        errors = [gap(answer[name], exact[name]).rms for answer in answers if name in answer]
+        errors = [gap(answer[name], exact[name]).rms for answer in (self.parts, self._in_bf16) if answer]
         return max(self.least_allowance(name), *(2 * error for error in errors if math.isfinite(error)), 0.0)
 
     def is_ill_conditioned(self, name: str) -> bool:
         """Whether one rounding of the inputs to bf16 moves a part so far that sound kernels differ on it."""
-        part = parts_of(self.expected)[name]
-        answers = filter(
-            None, (self._attempt(functools.partial(self._ask_shaken, seed)) for seed in range(SHAKES))
-        )
+        part = self.parts[name]
+        answers = filter(None, (self._attempt(change=partial(_shaken, seed)) for seed in range(SHAKES)))
         return any(gap(answer[name], part).rms >= ILL_CONDITIONED * size_of(part) for answer in answers)
 
-    def _ask_shaken(self, seed: int) -> Any:
-        data = self.subject.generate(self.draw)
-        set_seed(seed)
-        for tensor in measurements_in(data):
-            tensor.addcmul_(tensor, torch.randn_like(tensor).sign_(), value=torch.finfo(torch.bfloat16).eps)
-        return self.arranged(self.subject.spare_reference()(data))
+    @cached_property
+    def _in_bf16(self) -> Parts:
+        return self._attempt(torch.autocast(self.subject.device.type, torch.bfloat16))
 
-    @functools.cached_property
-    def _in_bf16(self) -> Parts | None:
-        return self._attempt(lambda: self.ask_again(torch.autocast(self.subject.device.type, torch.bfloat16)))
-
-    def _ask_in_fp64(self) -> Any:
-        reference = self.subject.spare_reference()
-        pickled, tensors = flatten_inputs(self.subject.generate(self.draw))
-        tensors = [_widened(tensor.detach()) for tensor in tensors]
-        with _WideOperands(), _InFp64():
-            answer = reference(restore_inputs(pickled, tensors))
-        return self.arranged(answer)
-
-    def _attempt(self, ask: Callable[[], Any]) -> Parts | None:
+    def _attempt(self, *within: Setting, change: Change = lambda data: data) -> Parts:
         """A reference owes no answer at another precision, so an error only means that it has none."""
         expected = self.expected
         try:
-            parts = {name: part.to(right.dtype) for name, part, right in paired(ask(), expected)}
+            pairs = paired(self.ask_again(*within, change=change), expected)
+            parts = {name: part.to(right.dtype) for name, part, right in pairs}
         except Exception:
-            return None
-        return parts if parts.keys() == parts_of(expected).keys() else None
-
-    def _errors(self, exact: Parts) -> dict[str, float]:
-        return {name: gap(part, exact[name]).rms for name, part in parts_of(self.expected).items()}
+            return {}
+        return parts if parts.keys() == self.parts.keys() else {}
 
     def answer_with(self, parts: Parts) -> Any:
         return with_parts(self.expected, parts)
@@ -218,8 +202,24 @@ def _epsilon(part: torch.Tensor) -> float:
     return 0.0 if is_integral(part) else torch.finfo(part.dtype).eps
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double() if tensor.dtype in NARROW else tensor
+def _magnitude(part: torch.Tensor) -> float:
+    return float(part.float().nan_to_num(0.0, 0.0, 0.0).norm(p=1))
+
+
+def _shaken(seed: int, data: Any) -> Any:
+    set_seed(seed)
+    for tensor in measurements_in(data):
+        tensor.addcmul_(tensor, torch.randn_like(tensor).sign_(), value=torch.finfo(torch.bfloat16).eps)
+    return data
+
+
+def _widened_inputs(data: Any) -> Any:
+    pickled, tensors = flatten_inputs(data)
+    return restore_inputs(pickled, _widened([tensor.detach() for tensor in tensors]))
+
+
+def _widened(value: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda t: t.double() if t.dtype in NARROW else t, value)
 
 
 class _WideOperands(TorchFunctionMode):
@@ -227,16 +227,8 @@ class _WideOperands(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The first argument and `out` may be written to, and a widened copy would lose that.
-        kwargs = {
-            key: value if key == "out" else _all_widened(value) for key, value in (kwargs or {}).items()
-        }
-        return func(*args[:1], *map(_all_widened, args[1:]), **kwargs)
-
-
-def _all_widened(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_all_widened, value))
-    return _widened(value) if isinstance(value, torch.Tensor) else value
+        kwargs = {key: value if key == "out" else _widened(value) for key, value in (kwargs or {}).items()}
+        return func(*args[:1], *_widened(args[1:]), **kwargs)
 
 
 class _InFp64(Interception):
@@ -247,8 +239,8 @@ class _InFp64(Interception):
         # A widened copy would not share the memory that a view or an in-place operator must.
         is_pure = not func.is_view and not func._schema.is_mutable
         if is_pure:
-            args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
+            args, kwargs = _widened((args, kwargs))
         if kwargs.get("dtype") in NARROW:
             kwargs["dtype"] = torch.float64
         result = func(*args, **kwargs)
-        return tree_map_only(torch.Tensor, _widened, result) if is_pure else result
+        return _widened(result) if is_pure else result

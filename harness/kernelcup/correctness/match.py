@@ -4,14 +4,14 @@ import contextlib
 import contextvars
 import heapq
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from typing_extensions import Self
 
-from kernelcup.correctness.answers import WHOLE, is_integral, paired, part_name, pieces, with_parts
+from kernelcup.correctness.answers import WHOLE, items_of, part_name, pieces, unequal_integers, with_parts
 from kernelcup.correctness.excess import worst_excess
 from kernelcup.correctness.patterns import ErrorMap, unravel
 from kernelcup.model.failure import Cause
@@ -73,11 +73,8 @@ class Tolerance(NamedTuple):
         return relative.clamp_(min=self.atol) if self.either else relative.add_(self.atol)
 
 
-class ByDtype(dict[torch.dtype, Tolerance]):
-    """A tolerance for each dtype that the expected tensors may have."""
-
-    def __missing__(self, dtype: torch.dtype) -> Tolerance:
-        raise BrokenReference(f"it returns {dtype}, and gives no tolerance for that")
+ToleranceOfPart = Callable[[str, torch.Tensor], Tolerance]
+"""Takes the name of a part, and its expected values."""
 
 
 @dataclass(frozen=True)
@@ -99,29 +96,6 @@ class ToleranceCheck:
         return self.compare(data, self.arrange(data, output), self.arrange(data, self.reference(data)))
 
 
-Tolerances: TypeAlias = "Tolerance | ByDtype | Sequence[Tolerances] | Mapping[Any, Tolerances]"
-"""One for the whole output, or one for each of its parts, in a container like the output's."""
-
-
-class Outlier(NamedTuple):
-    excess: float
-    position: int
-    got: complex
-    expected: complex
-
-
-@dataclass
-class Errors:
-    places: ErrorMap
-    mismatched: int = 0
-    not_finite: int = 0
-    unwritten: int = 0
-    worst: list[Outlier] = field(default_factory=list)
-    tolerance_used: float = 0.0
-    absolute_error: float = 0.0
-    relative_error: float = 0.0
-
-
 @contextlib.contextmanager
 def without_diagnosis() -> Iterator[None]:
     """For a caller that reads only `passed`. On a GPU, loading the kernels of a diagnosis takes 0.2 s."""
@@ -132,24 +106,43 @@ def without_diagnosis() -> Iterator[None]:
         _is_only_asked_whether.reset(token)
 
 
-def match_outputs(got: object, expected: object, tolerance: Tolerances, listed: int = 5) -> Match:
+def match_outputs(
+    got: object, expected: object, tolerance: Tolerance | ToleranceOfPart, listed: int = 5, name: str = WHOLE
+) -> Match:
     """Matches tensors, or containers of them, part by part."""
-    return _match(got, expected, tolerance, listed, WHOLE)
+    if isinstance(expected, int | float) and isinstance(got, int | float):
+        got, expected = (torch.tensor(number, dtype=torch.float64) for number in (got, expected))
+    if isinstance(expected, torch.Tensor) and isinstance(got, torch.Tensor):
+        own = tolerance(name, expected) if callable(tolerance) else tolerance
+        return match_tensors(got, expected, own, listed, name)
+    if isinstance(expected, str | None) and isinstance(got, str | None) and got == expected:
+        return Match(True)
+    parts, rights = items_of(got), items_of(expected)
+    is_same_kind = isinstance(got, dict) == isinstance(expected, dict)
+    if parts is None or rights is None or not is_same_kind or parts.keys() != rights.keys():
+        message = f"{name} is {kind_of(got)}, expected {kind_of(expected)}"
+        return Match(False, message, cause=Cause.WRONG_STRUCTURE)
+    accuracy, objection = Accuracy(), None
+    for key, right in rights.items():
+        match = match_outputs(parts[key], right, tolerance, listed, part_name(expected, name, key))
+        if not match.as_published:
+            return match
+        accuracy, objection = worst_accuracy(accuracy, match.accuracy), objection if match.passed else match
+    return objection or Match(True, accuracy=accuracy)
 
 
 def match_strictly(check: ToleranceCheck, data: Any, got: Any, expected: Any) -> Match:
     """By the task's tolerance, except that a relative one does not hold for integers."""
     match = check.compare(data, got, expected)
-    for name, part, right in paired(got, expected) if match.passed else ():
-        if is_integral(right) and is_integral(part) and not torch.equal(part.to(right), right):
-            zero, one = (with_parts(expected, {name: torch.full_like(right, value)}) for value in (0, 1))
-            # An author who allows an absolute error of 1, as for quantised values, means it.
-            if not check.compare(data, one, zero).passed:
-                share = 1 - (match.accuracy.share_allowed_outside or 0)
-                exact = match_tensors(part, right, Tolerance(0.0, 0.0, share_required=share), name=name)
-                if not exact.passed:
-                    message = f"Integers must be exact, but for indices of equal values.\n{exact.message}"
-                    return Match(False, message, match.accuracy, mismatch=exact.mismatch, as_published=True)
+    for name, part, right in unequal_integers(got, expected) if match.passed else ():
+        zero, one = (with_parts(expected, {name: torch.full_like(right, value)}) for value in (0, 1))
+        # An author who allows an absolute error of 1, as for quantised values, means it.
+        if not check.compare(data, one, zero).passed:
+            share = 1 - (match.accuracy.share_allowed_outside or 0)
+            exact = match_tensors(part, right, Tolerance(0.0, 0.0, share_required=share), name=name)
+            if not exact.passed:
+                message = f"Integers must be exact, but for indices of equal values.\n{exact.message}"
+                return Match(False, message, match.accuracy, mismatch=exact.mismatch, as_published=True)
     return match
 
 
@@ -161,49 +154,7 @@ def worst_accuracy(first: Accuracy, second: Accuracy) -> Accuracy:
     return Accuracy(**{name: worse(name) for name in Accuracy.__struct_fields__})
 
 
-def _match(got: object, expected: object, tolerance: Tolerances, listed: int, name: str) -> Match:
-    is_for_all_parts = isinstance(tolerance, Tolerance | ByDtype)
-    if not is_for_all_parts and _keys(tolerance) != _keys(expected):
-        raise BrokenReference(f"{name} is {_kind(expected)}, and its tolerance is {_kind(tolerance)}")
-    if isinstance(expected, int | float) and isinstance(got, int | float):
-        got, expected = (torch.tensor(number, dtype=torch.float64) for number in (got, expected))
-    if isinstance(expected, torch.Tensor) and isinstance(got, torch.Tensor):
-        if isinstance(tolerance, ByDtype):
-            tolerance = (
-                Tolerance(0.0, 0.0)
-                if is_integral(expected) and expected.dtype not in tolerance
-                else tolerance[expected.dtype]
-            )
-        assert isinstance(tolerance, Tolerance)
-        return match_tensors(got, expected, tolerance, listed, name)
-    parts: list[tuple[Any, object, object]]
-    if isinstance(expected, tuple | list) and isinstance(got, tuple | list) and len(got) == len(expected):
-        parts = [(index, got[index], part) for index, part in enumerate(expected)]
-    elif isinstance(expected, dict) and isinstance(got, dict) and got.keys() == expected.keys():
-        parts = [(key, got[key], part) for key, part in expected.items()]
-    elif isinstance(expected, str | None) and isinstance(got, str | None) and got == expected:
-        parts = []
-    else:
-        return Match(
-            False, f"{name} is {_kind(got)}, expected {_kind(expected)}", cause=Cause.WRONG_STRUCTURE
-        )
-    accuracy, objection = Accuracy(), None
-    for key, got_part, expected_part in parts:
-        own = tolerance if isinstance(tolerance, Tolerance | ByDtype) else tolerance[key]
-        match = _match(got_part, expected_part, own, listed, part_name(expected, name, key))
-        if not match.as_published:
-            return match
-        accuracy, objection = worst_accuracy(accuracy, match.accuracy), objection if match.passed else match
-    return objection or Match(True, accuracy=accuracy)
-
-
-def _keys(value: object) -> set[object] | None:
-    if isinstance(value, tuple | list):
-        return set(range(len(value)))
-    return set(value) if isinstance(value, dict) else None
-
-
-def _kind(value: object) -> str:
+def kind_of(value: object) -> str:
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"
     if isinstance(value, dict):
@@ -218,110 +169,104 @@ def match_tensors(
         message = f"{name} has shape {list(got.shape)}, expected {list(expected.shape)}"
         return Match(False, message, cause=Cause.WRONG_SHAPE)
     if got.device != expected.device:
-        return Match(
-            False, f"{name} is on {got.device}, expected {expected.device}", cause=Cause.WRONG_DEVICE
-        )
-    same_kind = (got.is_floating_point(), got.is_complex()) == (
-        expected.is_floating_point(),
-        expected.is_complex(),
-    )
-    if not same_kind or (tolerance.same_dtype and got.dtype != expected.dtype):
-        return Match(
-            False, f"{name} has dtype {got.dtype}, expected {expected.dtype}", cause=Cause.WRONG_DTYPE
-        )
-
-    errors, position = Errors(ErrorMap(got.shape)), 0
+        message = f"{name} is on {got.device}, expected {expected.device}"
+        return Match(False, message, cause=Cause.WRONG_DEVICE)
+    kinds = {(tensor.is_floating_point(), tensor.is_complex()) for tensor in (got, expected)}
+    if len(kinds) > 1 or (tolerance.same_dtype and got.dtype != expected.dtype):
+        message = f"{name} has dtype {got.dtype}, expected {expected.dtype}"
+        return Match(False, message, cause=Cause.WRONG_DTYPE)
+    if expected.dtype == torch.float4_e2m1fn_x2:
+        raise BrokenReference("it returns packed FP4, which no tolerance can compare")
+    errors = _Errors(got.shape, tolerance, listed)
     for got_piece, expected_piece in pieces(got.detach(), expected.detach()):
-        _add_piece(got_piece, expected_piece, tolerance, listed, position, errors)
-        position += got_piece.numel()
-    may_miss = tolerance.share_required < 1
-    accuracy = Accuracy(
-        tolerance_used=errors.tolerance_used,
-        max_absolute_error=errors.absolute_error if tolerance.either else None,
-        max_relative_error=errors.relative_error if tolerance.either else None,
-        share_outside=errors.mismatched / max(position, 1) if may_miss else None,
-        share_allowed_outside=round(1 - tolerance.share_required, 9) if may_miss else None,
-    )
-    as_published = (
-        not errors.not_finite and position - errors.mismatched >= tolerance.share_required * position
-    )
-    if as_published and not errors.unwritten:
-        return Match(True, accuracy=accuracy)
-    mismatch = _mismatch(errors, got.shape, name)
-    message = _describe(mismatch, tolerance)
-    if errors.unwritten:
-        message = f"{errors.unwritten:,} elements were never written, which is no rounding error.\n{message}"
-    return Match(False, message, accuracy, mismatch=mismatch, as_published=as_published)
+        errors.add(got_piece, expected_piece)
+    return errors.match(name)
 
 
-def _working_dtype(*tensors: torch.Tensor) -> torch.dtype:
-    if tensors[0].is_complex():
-        return torch.complex128
-    is_narrow = all(tensor.is_floating_point() and tensor.itemsize <= 4 for tensor in tensors)
-    return torch.float32 if is_narrow else torch.float64
+class _Errors:
+    """Those of one tensor, whose pieces come in index order."""
 
+    def __init__(self, shape: torch.Size, tolerance: Tolerance, listed: int) -> None:
+        self._shape, self._tolerance, self._listed = shape, tolerance, listed
+        self._places = ErrorMap(shape)
+        self._worst: list[WrongElement] = []
+        self._seen = self._mismatched = self._not_finite = self._unwritten = 0
+        self._used = self._absolute = self._relative = 0.0
 
-def _add_piece(
-    got: torch.Tensor,
-    expected: torch.Tensor,
-    tolerance: Tolerance,
-    listed: int,
-    position: int,
-    errors: Errors,
-) -> None:
-    if not tolerance.either and (used := worst_excess(got, expected, *tolerance[:2])) is not None:
-        is_wrong = used > 1 and tolerance.share_required == 1 and _is_only_asked_whether.get()
-        if used < 1 or is_wrong:
-            errors.tolerance_used = max(errors.tolerance_used, used)
-            errors.mismatched += is_wrong
+    def add(self, got: torch.Tensor, expected: torch.Tensor) -> None:
+        tolerance, position = self._tolerance, self._seen
+        self._seen += got.numel()
+        if not tolerance.either and (used := worst_excess(got, expected, *tolerance[:2])) is not None:
+            is_wrong = used > 1 and tolerance.share_required == 1 and _is_only_asked_whether.get()
+            if used < 1 or is_wrong:
+                self._used = max(self._used, used)
+                self._mismatched += is_wrong
+                return
+        is_narrow = all(tensor.is_floating_point() and tensor.itemsize <= 4 for tensor in (got, expected))
+        dtype = torch.complex128 if got.is_complex() else torch.float32 if is_narrow else torch.float64
+        wide_got, wide_expected = got.to(dtype), expected.to(dtype)
+        error, allowed = (wide_got - wide_expected).abs(), tolerance.allowed(wide_expected)
+        if tolerance.either:
+            finite_error = error.nan_to_num(0.0, 0.0)
+            relative_error = (finite_error / (wide_expected.abs() + 1e-8)).nan_to_num(0.0)
+            self._absolute = max(self._absolute, finite_error.max().item())
+            self._relative = max(self._relative, relative_error.max().item())
+        excess = error / allowed
+        # NaN fails this test too, so anything out of the ordinary gets the closer look below.
+        if (used := excess.max().item()) < 1:
+            self._used = max(self._used, used)
             return
-    dtype = _working_dtype(got, expected)
-    wide_got, wide_expected = got.to(dtype), expected.to(dtype)
-    error, allowed = (wide_got - wide_expected).abs(), tolerance.allowed(wide_expected)
-    if tolerance.either:
-        finite_error = error.nan_to_num(0.0, 0.0)
-        relative_error = (finite_error / (wide_expected.abs() + 1e-8)).nan_to_num(0.0)
-        errors.absolute_error = max(errors.absolute_error, finite_error.max().item())
-        errors.relative_error = max(errors.relative_error, relative_error.max().item())
-    excess = error / allowed
-    used = excess.max().item()
-    # NaN fails this test too, so anything out of the ordinary gets the closer look below.
-    if used < 1:
-        errors.tolerance_used = max(errors.tolerance_used, used)
-        return
 
-    if wide_expected.isnan().any():
-        raise BrokenReference("the reference's output contains NaN")
-    # Integers beyond 2**53 can differ and still convert to the same float.
-    equal = got == expected if dtype == torch.float64 and got.itemsize == 8 else wide_got == wide_expected
-    wrong = ~(equal | (error.isfinite() & (error <= allowed) & (allowed > 0)))
-    excess = excess.nan_to_num_(math.inf, math.inf).masked_fill_(equal, 0.0).flatten()
-    count = int(wrong.sum())
-    errors.mismatched += count
-    if tolerance.share_required < 1:
-        errors.unwritten += int((wrong & is_unwritten(got)).sum())
-    if count:
-        errors.places.add(wrong, position)
-    errors.not_finite += int((wrong & ~wide_got.isfinite()).sum())
-    errors.tolerance_used = max(errors.tolerance_used, excess.nan_to_num(posinf=0.0).max().item())
-    for index in excess.topk(min(listed, count)).indices.tolist():
-        values = wide_got.flatten()[index].item(), wide_expected.flatten()[index].item()
-        errors.worst.append(Outlier(excess[index].item(), position + index, *values))
-    errors.worst = heapq.nlargest(listed, errors.worst, key=lambda outlier: outlier.excess)
+        if wide_expected.isnan().any():
+            raise BrokenReference("the reference's output contains NaN")
+        # Integers beyond 2**53 can differ and still convert to the same float.
+        equal = got == expected if dtype == torch.float64 and got.itemsize == 8 else wide_got == wide_expected
+        wrong = ~(equal | (error.isfinite() & (error <= allowed) & (allowed > 0)))
+        excess = excess.nan_to_num_(math.inf, math.inf).masked_fill_(equal, 0.0).flatten()
+        if count := int(wrong.sum()):
+            self._mismatched += count
+            self._places.add(wrong, position)
+        if tolerance.share_required < 1:
+            self._unwritten += int((wrong & is_unwritten(got)).sum())
+        self._not_finite += int((wrong & ~wide_got.isfinite()).sum())
+        self._used = max(self._used, excess.nan_to_num(posinf=0.0).max().item())
+        for index in excess.topk(min(self._listed, count)).indices.tolist():
+            element = WrongElement(
+                index=unravel(position + index, self._shape),
+                got=_for_json(wide_got.flatten()[index].item()),
+                expected=_for_json(wide_expected.flatten()[index].item()),
+                tolerance_used=times if math.isfinite(times := excess[index].item()) else None,
+            )
+            self._worst.append(element)
 
-
-def _mismatch(errors: Errors, shape: torch.Size, name: str) -> Mismatch:
-    worst = tuple(
-        WrongElement(
-            index=unravel(position, shape),
-            got=_for_json(got),
-            expected=_for_json(expected),
-            tolerance_used=excess if math.isfinite(excess) else None,
+    def match(self, name: str) -> Match:
+        either, required, total = self._tolerance.either, self._tolerance.share_required, self._seen
+        accuracy = Accuracy(
+            tolerance_used=self._used,
+            max_absolute_error=self._absolute if either else None,
+            max_relative_error=self._relative if either else None,
+            share_outside=self._mismatched / max(total, 1) if required < 1 else None,
+            share_allowed_outside=round(1 - required, 9) if required < 1 else None,
         )
-        for excess, position, got, expected in errors.worst
-    )
-    counts = {"elements": shape.numel(), "mismatched": errors.mismatched, "not_finite": errors.not_finite}
-    return Mismatch(output=name, worst=worst, pattern=errors.places.pattern(errors.mismatched), **counts)
+        as_published = not self._not_finite and total - self._mismatched >= required * total
+        if as_published and not self._unwritten:
+            return Match(True, accuracy=accuracy)
+        mismatch = Mismatch(
+            output=name,
+            elements=total,
+            mismatched=self._mismatched,
+            not_finite=self._not_finite,
+            worst=tuple(heapq.nlargest(self._listed, self._worst, key=_how_wrong)),
+            pattern=self._places.pattern(self._mismatched),
+        )
+        message = _describe(mismatch, self._tolerance)
+        if unwritten := self._unwritten:
+            message = f"{unwritten:,} elements were never written, which is no rounding error.\n{message}"
+        return Match(False, message, accuracy, mismatch=mismatch, as_published=as_published)
+
+
+def _how_wrong(element: WrongElement) -> float:
+    return math.inf if element.tolerance_used is None else element.tolerance_used
 
 
 def _for_json(number: complex) -> float | str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernelcup.correctness.answers import pieces, sample
+from kernelcup.correctness.answers import is_wide_float, pieces, sample
 from kernelcup.tensors.inputs import flatten_inputs
 
 STEPS = 8
@@ -84,7 +84,5 @@ def apply_probe(name: str, data: object, seed: int) -> None:
 
 def measurements_in(data: object) -> list[torch.Tensor]:
     """The inputs that a probe changes. Labels, masks and indices stay, even if they are stored as floats."""
-    floats = (
-        t.detach() for t in flatten_inputs(data)[1] if t.is_floating_point() and t.itemsize > 1 and t.dim()
-    )
+    floats = (t.detach() for t in flatten_inputs(data)[1] if is_wide_float(t.dtype) and t.dim())
     return [tensor for tensor in floats if not torch.equal(some := sample(tensor), some.round())]

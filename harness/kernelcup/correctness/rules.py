@@ -29,8 +29,6 @@ from kernelcup.correctness.ties import tied_parts
 from kernelcup.model.failure import Cause
 from kernelcup.tensors.inputs import set_seed
 
-__all__ = ["ToleranceCheck", "accepts", "judge_as_published", "judge_output", "same_function"]
-
 # Two sound computations at one precision differ in their errors by these factors at most.
 RMS_FACTOR, WORST_FACTOR = 2, 3
 # In a chaotic model, rounding moves the answer almost as far as a new input does, and wrong kernels would be
@@ -100,7 +98,7 @@ def _other_right_answers(question: Question, survey: Survey, got: Any, miss: Mat
     """A part that is as exact as the reference stands in for the expected one, and so passes."""
     if tied := tied_parts(question.ask_again, got, question.expected):
         yield tied
-    rounded = [parts_of(question.expected)]
+    rounded = [question.parts]
     for exact in question.exact_answers():
         chosen: Parts = {}
         is_far_off = False
@@ -162,9 +160,7 @@ def same_function(question: Question, got: Any) -> Match:
     pairs = list(paired(got, question.expected))
     if len(pairs) < len(parts_of(got)) or not pairs:
         form = match_outputs(got, question.expected, Tolerance(0.0, 0.0))
-        return Match(
-            form.passed, f"{_heading(question)}\n{form.message}", cause=form.cause, as_published=True
-        )
+        return Match(form.passed, _heading(question) + form.message, cause=form.cause, as_published=True)
     off = [pair for pair in pairs if not gap(*pair[1:]).rms <= question.least_allowance(pair[0])]
     tied = tied_parts(question.ask_again, got, question.expected) if off else {}
     for name, part, right in off:
@@ -178,28 +174,23 @@ def same_function(question: Question, got: Any) -> Match:
             may_cancel = question.subject.tolerance and question.subject.tolerance.cancels(name)
             if may_cancel and math.isfinite(error) and question.is_ill_conditioned(name):
                 continue
-            size = size_of(right)
-            how_far = (
-                f"Its RMS error is {error:.3g} in an answer of size {size:.3g}, and may be {allowed:.3g}."
-            )
-            return _refusal(
-                question, name, part, allowed, [_heading(question), how_far], Cause.DIFFERENT_FUNCTION
-            )
+            reason = f"Its RMS error is {error:.3g} in an answer of size {size_of(right):.3g}"
+            return _refusal(question, name, part, allowed, f"{reason}, and may be {allowed:.3g}.")
     return Match(True)
 
 
 def _ever_more_exact(question: Question) -> Iterator[Parts]:
-    if question.without_tf32 is None:
-        yield parts_of(question.expected)
+    if not question.without_tf32:
+        yield question.parts
     yield from question.exact_answers()
 
 
 def _within_limits(question: Question, survey: Survey, got: Any, match: Match) -> Match:
     """Rule 3."""
-    limits = survey.limits.get(probe := question.draw.probe, {})
-    for name, part, right in (
-        paired(got, question.expected) if limits and (not probe or question.is_fit) else ()
-    ):
+    limits = survey.limits.get(probe := question.draw.probe)
+    if not limits or (probe and not question.is_fit):
+        return match
+    for name, part, right in paired(got, question.expected):
         if limit := limits.get(name):
             allowed = limit.rms_error * max(1.0, size_of(right) / (limit.size or math.inf))
             if not (error := gap(part, right).rms) <= allowed:
@@ -207,46 +198,33 @@ def _within_limits(question: Question, survey: Survey, got: Any, match: Match) -
                     f"The task's tolerance would pass {limit.shortcut}, or nearly, so it is narrowed here: "
                     f"the RMS error of {name} is {error:.3g}, where {allowed:.3g} is allowed."
                 )
-                if probe:
-                    return _refusal(
-                        question, name, part, allowed, [_heading(question), reason], Cause.DIFFERENT_FUNCTION
-                    )
-                refusal = _refusal(question, name, part, allowed, [reason], Cause.WRONG_VALUES)
-                refusal.as_published = match.as_published
-                return refusal
+                return _refusal(question, name, part, allowed, reason, match.as_published)
     return match
 
 
 def _heading(question: Question) -> str:
-    if (probe := PROBES.get(question.draw.probe or "")) is None:
-        return "It computes another function."
+    if not (name := question.draw.probe):
+        return ""
     return (
-        f"It computes another function: it is wrong on the probe `{question.draw.probe}`.\n"
-        f"There, {probe.description}. Look for {probe.finds}."
+        f"It computes another function: it is wrong on the probe `{name}`.\n"
+        f"There, {PROBES[name].description}. Look for {PROBES[name].finds}.\n"
     )
 
 
 def _refusal(
-    question: Question, name: str, part: torch.Tensor, allowed: float, lines: list[str], cause: Cause
+    question: Question, name: str, part: torch.Tensor, allowed: float, reason: str, as_published: bool = True
 ) -> Match:
     """Shows the worst elements with both answers, and the inputs that led to them."""
-    detail = match_tensors(part, parts_of(question.expected)[name], Tolerance(0.0, allowed), name=name)
+    detail = match_tensors(part, question.parts[name], Tolerance(0.0, allowed), name=name)
     place = detail.mismatch.worst[0].index if detail.mismatch and detail.mismatch.worst else None
-    lines = [*lines, detail.message]
+    lines = [_heading(question) + reason, *detail.message.splitlines()]
     inputs = measurements_in(question.subject.generate(question.draw))
     for tensor in [tensor for tensor in inputs if tensor.min() < tensor.max()][:SHOWN_INPUTS]:
         low, high = (value.item() for value in tensor.aminmax())
-        first = ", ".join(
-            f"{value:.4g}" for value in tensor[(0,) * (tensor.dim() - 1)][:SHOWN_VALUES].tolist()
-        )
-        there = (
-            f" At {list(place)} it holds {tensor[place].item():.7g}."
-            if place and tensor.shape == part.shape
-            else ""
-        )
-        lines.append(
-            f"The input {list(tensor.shape)} spans {low:.4g} to {high:.4g}, and begins {first}.{there}"
-        )
-    return Match(
-        False, "\n".join(filter(None, lines)), cause=cause, mismatch=detail.mismatch, as_published=True
-    )
+        row = tensor[(0,) * (tensor.dim() - 1)]
+        first = ", ".join(f"{value:.4g}" for value in row[:SHOWN_VALUES].tolist())
+        lines.append(f"The input {list(tensor.shape)} spans {low:.4g} to {high:.4g}, and begins {first}.")
+        if place and tensor.shape == part.shape:
+            lines[-1] += f" At {list(place)} it holds {tensor[place].item():.7g}."
+    cause = Cause.DIFFERENT_FUNCTION if question.draw.probe else Cause.WRONG_VALUES
+    return Match(False, "\n".join(lines), cause=cause, mismatch=detail.mismatch, as_published=as_published)

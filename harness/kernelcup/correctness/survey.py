@@ -6,20 +6,11 @@ tolerance is narrowed to what tells them apart, or it is timed on a probe that m
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from kernelcup.correctness.answers import (
-    Parts,
-    gap,
-    is_integral,
-    paired,
-    parts_of,
-    sample,
-    size_of,
-    with_parts,
-)
+from kernelcup.correctness.answers import FEW_ELEMENTS, Parts, gap, is_integral, paired, sample, size_of
 from kernelcup.correctness.exact import Draw, Question, Subject
 from kernelcup.correctness.match import match_strictly, without_diagnosis
 from kernelcup.correctness.probes import USUAL_PROBES
@@ -30,8 +21,7 @@ from kernelcup.tensors.inputs import are_equal
 # An entry may stray this share of the way from the right answer to one that ignores the input. A tolerance
 # that allows more would pass such an answer on some seeds, or soon would.
 MOST_OF_THE_WAY = 1 / 4
-# Two answers with fewer elements may lie close together by chance, so several are drawn.
-FEW_ELEMENTS = 64
+# Of an answer with few elements, this many others are drawn, and the one at the middle distance is taken.
 DRAWS_FOR_FEW = 7
 # An answer with more parts is tried as a whole, since each trial compares them all.
 MOST_PARTS_TRIED_ALONE = 16
@@ -66,7 +56,7 @@ def survey_case(subject: Subject, params: Params, probes: Sequence[str]) -> Surv
     usual = _draw_answers(subject, params, None)
     question, shortcuts = usual
     farthest = [*shortcuts.values()][-1]
-    signals = {name: gap(part, farthest[name]).rms for name, part in parts_of(question.expected).items()}
+    signals = {name: gap(part, farthest[name]).rms for name, part in question.parts.items()}
     survey = Survey(signals, {}, tuple(probe for probe in probes if probe in USUAL_PROBES))
     # With probes to choose from, inputs are sought first on which no kernel is refused for its low precision.
     lenient = [(probe, _coarse_rounding) for probe in [None, *probes] if probes]
@@ -84,7 +74,7 @@ def _narrowed(
     question: Question, shortcuts: dict[str, Parts], noise: Callable[[Question, str], float]
 ) -> tuple[Limits, bool]:
     """The limits that lie well above the noise, and whether every shortcut then fails."""
-    right, is_probe = parts_of(question.expected), question.draw.probe is not None
+    right, is_probe = question.parts, question.draw.probe is not None
     limits: Limits = {}
     all_fail = bool(shortcuts)
     for shortcut, wrong in shortcuts.items():
@@ -96,13 +86,12 @@ def _narrowed(
                 limit = Limit(max(MOST_OF_THE_WAY * distance, least), size_of(right[name]), shortcut)
                 limits[name], is_narrowed = min(limit, limits.get(name, limit)), True
         if not is_narrowed and 0 < len(blind) == len(right):
-            all_fail &= not is_probe and not _passes(question, question.answer_with(wrong), question.expected)
+            all_fail &= not is_probe and not _passes(question, wrong, right)
     return limits, all_fail
 
 
 def _coarse_rounding(question: Question, name: str) -> float:
-    exact = question.in_fp64 or question.without_tf32 or parts_of(question.expected)
-    return max(question.allowance(name, exact), question.rounding(name))
+    return max(question.allowance(name, question.most_exact), question.rounding(name))
 
 
 def _draw_answers(subject: Subject, params: Params, probe: str | None) -> tuple[Question, dict[str, Parts]]:
@@ -114,7 +103,7 @@ def _draw_answers(subject: Subject, params: Params, probe: str | None) -> tuple[
     question = ask(1)
     if probe and not question.is_fit:
         return question, {}
-    right = parts_of(question.expected)
+    right = question.parts
     shortcuts = {"zeros": {name: part.new_zeros(()).expand(part.shape) for name, part in right.items()}}
 
     def distance(other: Parts) -> float:
@@ -137,14 +126,14 @@ def _inputs_vary(subject: Subject, params: Params) -> bool:
 
 def _blind_parts(question: Question, wrong: Parts) -> Iterator[str]:
     """The parts in which the task's checker hardly tells the wrong answer from the right one."""
-    right = parts_of(question.expected)
+    right = question.parts
     yield from (name for name, part in right.items() if is_integral(part) and not gap(part, wrong[name]).rms)
     floats = [name for name, part in right.items() if not is_integral(part)]
 
     def passes_on_the_way(names: list[str], view: Callable[[torch.Tensor], torch.Tensor]) -> bool:
-        expected = question.answer_with({name: view(part) for name, part in right.items()})
-        strayed = {name: _on_the_way(view(right[name]), view(wrong[name])) for name in names}
-        return _passes(question, with_parts(expected, strayed), expected)
+        viewed = {name: view(part) for name, part in right.items()}
+        strayed = {name: _on_the_way(viewed[name], view(wrong[name])) for name in names}
+        return _passes(question, viewed | strayed, viewed)
 
     for names in [[name] for name in floats] if len(floats) <= MOST_PARTS_TRIED_ALONE else [floats]:
         # A tolerance that fails a sample fails the whole, so most cases are cleared at little cost.
@@ -160,9 +149,9 @@ def _on_the_way(right: torch.Tensor, wrong: torch.Tensor) -> torch.Tensor:
     return torch.where(between.isnan(), right.to(dtype), between, out=between).to(right.dtype)
 
 
-def _passes(question: Question, answer: Any, expected: Any) -> bool:
+def _passes(question: Question, parts: Parts, right: Parts) -> bool:
     """A checker may well raise on an answer that is made up."""
-    subject = question.subject
+    subject, answer, expected = question.subject, question.answer_with(parts), question.answer_with(right)
     try:
         if subject.tolerance:
             with without_diagnosis():

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelcup.correctness.answers import Parts, is_integral, paired
+from kernelcup.correctness.answers import Parts, unequal_integers
 from kernelcup.correctness.dispatching import Interception
 
 CHOOSING = frozenset({"argmax", "argmin", "max", "min", "median", "kthvalue", "mode", "topk", "sort"})
@@ -35,26 +35,21 @@ class Choice(NamedTuple):
 
 def tied_parts(run_reference: Callable[[], object], got: object, expected: object) -> Parts:
     """Those of the integer parts of `got` that differ from the expected ones by ties alone."""
-    differing = [
-        (name, part, right)
-        for name, part, right in paired(got, expected)
-        if is_integral(right) and is_integral(part) and not torch.equal(part.to(right), right)
-    ]
-    choices: list[Choice] = []
+    differing, listening = list(unequal_integers(got, expected)), _Listening()
     if differing:
-        with _Listening(choices):
+        with listening:
             run_reference()
     return {
         name: part.to(right)
         for name, part, right in differing
-        if any(choice.allows(part, right) for choice in choices)
+        if any(choice.allows(part, right) for choice in listening.choices)
     }
 
 
 class _Listening(Interception):
-    def __init__(self, choices: list[Choice]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._choices = choices
+        self.choices: list[Choice] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -69,5 +64,5 @@ class _Listening(Interception):
         # A stable sort says itself how ties are broken.
         if values.numel() and values.dim() and indices.numel() and not given.get("stable"):
             shape = [-1 if other == axis % values.dim() else size for other, size in enumerate(values.shape)]
-            self._choices.append(Choice(values, indices.reshape(shape), axis, given.get("sorted", True)))
+            self.choices.append(Choice(values, indices.reshape(shape), axis, given.get("sorted", True)))
         return result

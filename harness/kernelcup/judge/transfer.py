@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 
-import psutil
 import torch
 
 from kernelcup.judge import input_zones
@@ -13,7 +12,7 @@ from kernelcup.protocol.layout import Layout
 from kernelcup.protocol.worker_client import WorkerClient
 from kernelcup.tensors import packing
 from kernelcup.tensors.inputs import flatten_inputs, restore_inputs
-from kernelcup.tensors.memory import Memory, whole_pages
+from kernelcup.tensors.memory import Memory, total_bytes, whole_pages
 from kernelcup.tensors.outputs import restore_output
 
 SPIN_S = 0.1
@@ -29,10 +28,8 @@ class Transfer:
 
     def __init__(self, worker: WorkerClient, memory: Memory, flush_cache: Callable[[], None]) -> None:
         self._worker, self._memory, self._flush_cache = worker, memory, flush_cache
-        on_gpu = memory.device.type == "cuda"
-        self._spin_s = SPIN_S if on_gpu else 0.0
-        capacity = torch.cuda.mem_get_info()[1] if on_gpu else psutil.virtual_memory().total
-        self.max_output_bytes = capacity // 4
+        self._spin_s = SPIN_S if memory.device.type == "cuda" else 0.0
+        self.max_output_bytes = total_bytes(memory.device) // 4
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._zone_byte = 0
         self._private = torch.empty(0, dtype=torch.uint8, device=memory.device)

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Protocol
 
+import psutil
 import torch
 
 from kernelcup.cuda.driver import call, cuda
@@ -43,6 +44,10 @@ class Memory(Protocol):
 
 def whole_pages(nbytes: int) -> int:
     return max(1, -(-nbytes // PAGE_BYTES)) * PAGE_BYTES
+
+
+def total_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info()[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
 def open_memory(on_gpu: bool) -> Memory:

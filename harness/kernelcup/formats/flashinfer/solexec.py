@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 import torch
 
-from kernelcup.correctness.answers import parts_of
-from kernelcup.correctness.match import BrokenReference, ByDtype, Match, Tolerance, match_outputs
+from kernelcup.correctness.match import BrokenReference, Match, Tolerance, match_outputs
 from kernelcup.formats.flashinfer.checker import DefinedProblem, Outputs, dtype_of
 from kernelcup.formats.flashinfer.schema import CustomInput, TensorSpec, Workload, WorkloadTolerance
 from kernelcup.tensors.poison import almost_zeros, is_unwritten
@@ -67,21 +66,17 @@ class SolProblem(DefinedProblem):
     def _compare(self, data: tuple[Any, ...], got: Any, expected: Outputs) -> Match:
         assert isinstance(data, Inputs)
         rule = data.tolerance
-        tolerance = Tolerance(rule.max_rtol, rule.max_atol, True, share_required=rule.required_matched_ratio)
-        # An element that is to stay zero need not be written, even if no error at all is allowed.
-        tolerances = {
-            dtype: tolerance._replace(
-                atol=max(rule.max_atol, almost_zeros(torch.empty(1, dtype=dtype)).item())
-            )
-            if dtype.itemsize > 1
-            else tolerance
-            for dtype in {part.dtype for part in parts_of(expected).values()}
-        }
-        match = match_outputs(got, expected, ByDtype(tolerances))
+
+        def tolerance_of(name: str, right: torch.Tensor) -> Tolerance:
+            # An element that is to stay zero need not be written, even if no error at all is allowed.
+            least = almost_zeros(torch.empty(1, dtype=right.dtype)).item() if right.itemsize > 1 else 0
+            atol = max(rule.max_atol, least)
+            return Tolerance(rule.max_rtol, atol, same_dtype=True, share_required=rule.required_matched_ratio)
+
+        match = match_outputs(got, expected, tolerance_of)
         for name in expected if match.passed else ():
-            if flaw := _flaw(
-                got[name].float().masked_fill(is_unwritten(got[name]), 0), expected[name].float(), rule
-            ):
+            written = got[name].float().masked_fill(is_unwritten(got[name]), 0)
+            if flaw := _flaw(written, expected[name].float(), rule):
                 return Match(False, f"`{name}` {flaw}.", match.accuracy)
         return match
 

@@ -1,7 +1,6 @@
 """The functions of a running program, as a task and an entry."""
 
 import contextlib
-import functools
 import inspect
 import re
 import threading
@@ -13,6 +12,7 @@ import numpy
 import torch
 
 from kernelcup.formats.functions import loading
+from kernelcup.formats.functions.calls import Tensors
 from kernelcup.formats.functions.cases import INPUTS_MODULE, REFERENCE_MODULE, Operator, combinations
 from kernelcup.formats.functions.pickling import Function, Parcel
 from kernelcup.formats.functions.tasks import function_task
@@ -43,16 +43,16 @@ def task_and_entry(
     except msgspec.ValidationError as error:
         raise InputError(f"The settings cannot be used: {error}.") from None
     tf32 = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    as_subject = functools.partial(functools.partial, loading.subject, tf32=tf32)
     with _pickling, contextlib.ExitStack() as registrations:
         own, right, drawing = (Parcel(function, registrations) for function in (mine, reference, inputs))
-        pairs = None if inspect.isclass(mine) or inspect.isclass(reference) else _pairs(own, right)
+        is_built_for_each_case = inspect.isclass(mine) or inspect.isclass(reference)
+        pairs = None if is_built_for_each_case else _pairs(own.parameters, right.parameters)
         own_parameters = None if pairs is None else {name: own.parameters[pairs[name]] for name in pairs}
         right_parameters = None if pairs is None else {name: right.parameters[name] for name in pairs}
-        entry = own.entry(ENTRY_MODULE, as_subject(parameters=own_parameters))
-        baseline = right.entry(REFERENCE_MODULE, as_subject(parameters=right_parameters))
-        drawn = drawing.entry(INPUTS_MODULE, functools.partial(loading.with_values, values=values))
-    task = function_task(baseline.name, baseline, drawn, described)
+        entry = own.entry(ENTRY_MODULE, loading.subject, own_parameters, tf32)
+        baseline = right.entry(REFERENCE_MODULE, loading.subject, right_parameters, tf32)
+        drawn = drawing.entry(INPUTS_MODULE, loading.with_values, values)
+    task = function_task(baseline, drawn, described)
     if pairs is not None and (alone := [name for name in right.parameters if name not in pairs]):
         note = (
             f"The function has no parameter like the reference's {', '.join(alone)}, by name or by value. So "
@@ -62,25 +62,15 @@ def task_and_entry(
     return task, entry
 
 
-def _pairs(mine: Parcel, reference: Parcel) -> dict[str, str]:
+def _pairs(mine: Tensors, reference: Tensors) -> dict[str, str]:
     """For each of the reference's parameters, the function's of the same name, or else of the same values."""
-    free = dict(mine.parameters)
-    pairs = {name: name for name, right in reference.parameters.items() if _is_like(free.get(name), right)}
-    for name, right in reference.parameters.items():
-        equal = (
-            other
-            for other, tensor in free.items()
-            if other not in pairs.values()
-            and _is_like(tensor, right)
-            and torch.equal(tensor.detach().to(right), right.detach())
-        )
-        if name not in pairs and (other := next(equal, None)):
-            pairs[name] = other
+    pairs = {name: name for name in reference if name in mine and mine[name].shape == reference[name].shape}
+    for name, right in reference.items():
+        for other, tensor in mine.items():
+            is_free = name not in pairs and other not in pairs.values()
+            if is_free and tensor.shape == right.shape and torch.equal(tensor.detach().to(right), right):
+                pairs[name] = other
     return pairs
-
-
-def _is_like(tensor: torch.Tensor | None, right: torch.Tensor) -> bool:
-    return tensor is not None and tensor.shape == right.shape
 
 
 def _labelled(cases: list[Params]) -> tuple[list[Params], dict[tuple[str, str], Any]]:

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import _engine_run_backward
 from torch.utils._pytree import tree_map_only
 
-from kernelcup.correctness.answers import WHOLE, Named, parts_of
+from kernelcup.correctness.answers import WHOLE, Named, is_wide_float, leaves_of, parts_of
 from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Params
@@ -58,7 +58,7 @@ class Call:
     overwritable: tuple[str, ...] = ()
     sizes: dict[str, float] = field(default_factory=dict)
     """How large the parts of the answer usually are that have too few elements to show it."""
-    trial: str | None = None
+    is_strided: bool = False
     may_be_refused: bool = False
     repetition: Repetition | None = None
 
@@ -113,7 +113,7 @@ class Subject:
         self.frozen = [name for name, tensor in self.parameters.items() if not tensor.requires_grad]
         self._originals = {name: tensor.data for name, tensor in self.parameters.items()}
         state = itertools.chain(module.parameters(), module.buffers())
-        self._floats = [(tensor, tensor.data) for tensor in state if is_float(tensor)]
+        self._floats = [(tensor, tensor.data) for tensor in state if is_wide_float(tensor.dtype)]
 
 
 class FunctionAdapter:
@@ -157,11 +157,6 @@ def as_subject(function: Callable[..., Any]) -> Subject:
     return function if isinstance(function, Subject) else Subject(function)
 
 
-def is_float(tensor: torch.Tensor) -> bool:
-    """Floats of one byte hold quantised values, which are neither cast nor differentiated."""
-    return tensor.is_floating_point() and tensor.itemsize > 1
-
-
 def gradient_name(name: str) -> str:
     return f"the gradient of {name}"
 
@@ -196,14 +191,10 @@ def bind(subject: Subject, call: Call) -> Callable[[], Answer]:
     return run
 
 
-def differentiable_parts(output: object, name: str = INCOMING) -> Iterator[tuple[str, torch.Tensor]]:
+def differentiable_parts(output: object) -> Tensors:
     """Gives the tensors that have a gradient, each named after the gradient that comes into it."""
-    if isinstance(output, torch.Tensor):
-        if output.requires_grad:
-            yield name, output
-    elif isinstance(output, tuple | list | dict):
-        for key, item in output.items() if isinstance(output, dict) else enumerate(output):
-            yield from differentiable_parts(item, f"{name}[{key!r}]")
+    leaves = leaves_of(output, INCOMING)
+    return {name: leaf for name, leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad}
 
 
 def repeated(call: Call, names: tuple[str, ...], times: int) -> Call:
@@ -222,11 +213,16 @@ def last_blocks(answer: Answer, repetition: Repetition) -> Answer:
     return blocks
 
 
+def declined(error: Exception, who: str) -> Rejection:
+    reason = "The card has no room." if is_out_of_memory(error) else f"{who} raises {headline_of(error)}"
+    return Rejection(Cause.DECLINED, reason)
+
+
 def _gradients(output: object, incoming: Tensors, sources: Tensors) -> Answer:
     # An output of the wrong shape is reported as that, and not as an error of autograd.
     roots = {
         name: part
-        for name, part in differentiable_parts(output)
+        for name, part in differentiable_parts(output).items()
         if name in incoming and part.shape == incoming[name].shape
     }
     if not roots:
@@ -269,7 +265,7 @@ def _unless_refused(subject: Subject, call: Call) -> Answer:
     except Rejection:
         raise
     except Exception as error:
-        reason = "The card has no room." if is_out_of_memory(error) else f"It raises {headline_of(error)}"
+        refusal = declined(error, "It")
     finally:
         if torch.cuda.is_initialized():
             # After a fault in a kernel, this raises in the refusal's place.
@@ -277,12 +273,11 @@ def _unless_refused(subject: Subject, call: Call) -> Answer:
             if call.repetition:
                 # The judge needs room again before this worker's next case begins.
                 torch.cuda.empty_cache()
-    raise Rejection(Cause.DECLINED, reason)
+    raise refusal
 
 
-def _cast(tensor: torch.Tensor, dtype: object) -> torch.Tensor:
-    is_wanted = isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
-    return tensor.to(dtype) if is_wanted else tensor  # type: ignore[call-overload]
+def _cast(tensor: torch.Tensor, dtype: Any) -> torch.Tensor:
+    return tensor.to(dtype) if is_wide_float(dtype) else tensor
 
 
 class _Alias(torch.autograd.Function):

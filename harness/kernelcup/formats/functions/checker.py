@@ -12,26 +12,12 @@ import msgspec
 import torch
 from torch.utils._pytree import keystr, tree_map_with_path
 
-from kernelcup.correctness.answers import WHOLE, Named, gap, parts_of, size_of
+from kernelcup.correctness.answers import FEW_ELEMENTS, WHOLE, Named, gap, is_wide_float, parts_of, size_of
 from kernelcup.correctness.match import BrokenReference, Match, ToleranceCheck
 from kernelcup.diagnosis.exceptions import explain_task_error
-from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
-from kernelcup.formats.functions import cases, trials
-from kernelcup.formats.functions.calls import (
-    INCOMING,
-    PARAMETER,
-    Answer,
-    Call,
-    Slot,
-    Subject,
-    Tensors,
-    as_subject,
-    bind,
-    device,
-    differentiable_parts,
-    gradient_name,
-    is_float,
-)
+from kernelcup.diagnosis.tracebacks import is_out_of_memory
+from kernelcup.formats.functions import calls, cases, trials
+from kernelcup.formats.functions.calls import INCOMING, PARAMETER, Answer, Call, Slot, bind, device
 from kernelcup.formats.functions.tolerances import compare
 from kernelcup.model.errors import suggestion
 from kernelcup.model.failure import Cause, Rejection
@@ -41,8 +27,7 @@ from kernelcup.tensors.inputs import are_equal, set_seed
 OWN_CODE = "`inputs` or the reference"
 # A parameter that starts as ones or zeros gets this much noise, or a kernel could ignore it unseen.
 PARAMETER_NOISE = 0.25
-# A part with fewer elements may be near zero by chance, so its usual size is taken from several draws.
-FEW_ELEMENTS = 64
+# The usual size of a part with few elements is taken from this many draws.
 DRAWS_FOR_FEW = 4
 
 
@@ -65,7 +50,7 @@ class FunctionProblem:
             compare,
             arrange=lambda call, answer: Named(answer) if isinstance(answer, dict) else answer,
             advice_on_noise=" (a module's `eval()` turns dropout off)",
-            cancels=lambda name: name.startswith(gradient_name("")),
+            cancels=lambda name: name.startswith(calls.gradient_name("")),
         )
 
     def generate_input(self, seed: int, **params: Any) -> Call:
@@ -76,11 +61,9 @@ class FunctionProblem:
     def ref_kernel(self, call: Call) -> Answer:
         """It works on copies, since it may write to them."""
         answer = bind(self._reference, _copied(call))()
-        if call.repetition:
-            return {
-                name: part for name, part in parts_of(Named(answer)).items() if name in call.repetition.parts
-            }
-        return answer
+        if not call.repetition:
+            return answer
+        return {name: part for name, part in parts_of(Named(answer)).items() if name in call.repetition.parts}
 
     def check_inputs(self, before: Call, after: Call) -> Match:
         for name, tensor in before.tensors.items():
@@ -94,8 +77,8 @@ class FunctionProblem:
 
     # The user's code is loaded only once reference.py has been, since it may have a module of that name too.
     @functools.cached_property
-    def _reference(self) -> Subject:
-        return as_subject(self._load(cases.REFERENCE_MODULE))
+    def _reference(self) -> calls.Subject:
+        return calls.as_subject(self._load(cases.REFERENCE_MODULE))
 
     @functools.cached_property
     def _inputs(self) -> Callable[..., Any]:
@@ -109,11 +92,9 @@ class FunctionProblem:
         try:
             return self._plan(params)
         except Exception as error:
-            is_trial, has_no_room = TRIAL in params, is_out_of_memory(error)
-            if is_trial and not isinstance(error, Rejection):
-                reason = "The card has no room." if has_no_room else f"{OWN_CODE} raises {headline_of(error)}"
-                raise Rejection(Cause.DECLINED, reason) from None
-            if has_no_room or isinstance(error, Rejection | BrokenReference):
+            if TRIAL in params and not isinstance(error, Rejection):
+                raise calls.declined(error, OWN_CODE) from None
+            if is_out_of_memory(error) or isinstance(error, Rejection | BrokenReference):
                 raise
             raise explain_task_error(error, OWN_CODE, self._folder, device() == "cuda") from None
 
@@ -138,12 +119,12 @@ class FunctionProblem:
     def _plan_forward(self, params: Params) -> Plan:
         call = self._draw(params, 0, Plan({}))
         chosen = _chosen(self._operator.backward, list(call.tensors), "backward")
-        frozen = self._reference.frozen
-        differentiated = tuple(name for name in chosen if is_float(call.tensors[name]) and name not in frozen)
+        floats = (name for name in chosen if is_wide_float(call.tensors[name].dtype))
+        differentiated = tuple(name for name in floats if name not in self._reference.frozen)
         copy = replace(_copied(call), differentiated=differentiated, overwritable=tuple(call.tensors))
         output = bind(self._reference, copy)()[WHOLE]
         written = tuple(name for name, t in call.tensors.items() if not are_equal(t, copy.tensors[name]))
-        incoming = {name: (part.shape, part.dtype) for name, part in differentiable_parts(output)}
+        incoming = {name: (t.shape, t.dtype) for name, t in calls.differentiable_parts(output).items()}
         if PASS in params and not incoming:
             raise BrokenReference("`backward` is set, and no output of the reference has a gradient")
         declared = _chosen(self._operator.in_place, [*call.tensors, INCOMING, *incoming], "in_place")
@@ -165,7 +146,7 @@ class FunctionProblem:
                 and not size_of(once[name]) < gap(3 * once[name], thrice[name]).rms < torch.inf
             )
 
-        if not (names := tuple(name for name in call.differentiated if is_real(gradient_name(name)))):
+        if not (names := tuple(name for name in call.differentiated if is_real(calls.gradient_name(name)))):
             raise BrokenReference("`backward` is set, and the reference gives no input a gradient")
         return names
 
@@ -183,21 +164,19 @@ class FunctionProblem:
                 name: torch.randn(shape, dtype=dtype) for name, (shape, dtype) in plan.incoming.items()
             }
         call = trials.trimmed(call) if trial == cases.TRIMMED else call
-        call = replace(call, tensors=call.tensors | incoming, trial=trial, **plan.fields)
+        call = replace(call, tensors=call.tensors | incoming, **plan.fields)
         if trial in (cases.ROWS_APART, cases.TRANSPOSED):
             return trials.strided(call, trial)
         return replace(call, may_be_refused=trial is not None)
 
     def _values(self, params: Params) -> Params:
         """A case travels as plain data, and here its values get back their own types."""
-        given = getattr(self._inputs, "values_of_cases", None)
+        given = getattr(self._inputs, "values_of_cases", {})
         case = {key: value for key, value in params.items() if key not in (PASS, TRIAL)}
-        if given is None:
-            return {key: _dtype_or(key, value) for key, value in case.items()}
-        return {key: given.get((key, repr(value)), _as_shape(value)) for key, value in case.items()}
+        return {key: given.get((key, repr(value)), _typed(key, value)) for key, value in case.items()}
 
     def _as_call(self, drawn: Any, case: Params) -> Call:
-        tensors: Tensors = {}
+        tensors: calls.Tensors = {}
 
         def slotted(name: str, argument: Any) -> Any:
             def slot(path: Any, leaf: Any) -> Any:
@@ -219,15 +198,14 @@ class FunctionProblem:
 
     def _parameter(self, name: str) -> torch.Tensor:
         tensor = self._reference.original(name)
-        if is_float(tensor) and tensor.numel() > 1 and bool(tensor.amin() == tensor.amax()):
+        if is_wide_float(tensor.dtype) and tensor.numel() > 1 and bool(tensor.amin() == tensor.amax()):
             return tensor + PARAMETER_NOISE * torch.randn_like(tensor)
         return tensor.clone()
 
 
 def _copied(call: Call) -> Call:
     # In a trial of strides, the right answer is the one for contiguous inputs.
-    is_strided = call.trial in (cases.ROWS_APART, cases.TRANSPOSED)
-    layout = torch.contiguous_format if is_strided else torch.preserve_format
+    layout = torch.contiguous_format if call.is_strided else torch.preserve_format
     return replace(call, tensors={name: t.clone(memory_format=layout) for name, t in call.tensors.items()})
 
 
@@ -245,15 +223,12 @@ def _chosen(choice: bool | list[str], names: list[str], option: str) -> list[str
     return [name for name in names if _argument_of(name) in choice]
 
 
-def _dtype_or(key: str, value: Any) -> Any:
+def _typed(key: str, value: Any) -> Any:
     """In a file or a command, a dtype is its name. A short name, such as `half`, counts only for a type."""
     name = value.removeprefix("torch.") if isinstance(value, str) else ""
     dtype = vars(torch).get(name)
-    is_dtype = isinstance(dtype, torch.dtype) and (str(dtype) == f"torch.{name}" or "type" in key)
-    return dtype if is_dtype else _as_shape(value)
-
-
-def _as_shape(value: Any) -> Any:
+    if isinstance(dtype, torch.dtype) and (str(dtype) == f"torch.{name}" or "type" in key):
+        return dtype
     return tuple(value) if isinstance(value, list) else value
 
 

@@ -1,10 +1,10 @@
 """Brings a function to life in the judge or a worker, from its name or from its pickle."""
 
-import functools
 import importlib
 import importlib.util
 import marshal
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -35,8 +35,8 @@ def unpickled(loader_file: str, roots: dict[str, str]) -> Any:
         prefer_own_modules(Path(loader_file).parent / root, package)
     with Path(loader_file).with_suffix(".pickle").open("rb") as stream:
         unpickler = _Unpickler(stream, Path(loader_file).parent)
-        function, (finish, *_) = unpickler.load(), unpickler.load()
-    return finish(function)
+        function, (finish, arguments, _) = unpickler.load(), unpickler.load()
+    return finish(function, *arguments)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -82,21 +82,13 @@ def tensor(content: bytes, dtype: torch.dtype, shape: Any, strides: Any, require
     return on_host.to(device()).requires_grad_(requires_grad)
 
 
-def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def decorated(decorator: str, options: dict[str, Any], function: Any) -> Any:
+    return pkgutil.resolve_name(decorator)(**options)(function)
 
 
 def triton_function(decorator: str, function: Any, names: dict[str, Any], options: dict[str, Any]) -> Any:
-    import triton
-
     function.__globals__.update(names)
-    return getattr(triton, decorator)(function, **options)
-
-
-def autotuned(kernel: Any, options: dict[str, Any]) -> Any:
-    import triton
-
-    return triton.autotune(**options)(kernel)
+    return pkgutil.resolve_name(decorator)(function, **options)
 
 
 def custom_operator(name: str, schema: str, function: Any) -> Any:

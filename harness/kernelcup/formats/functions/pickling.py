@@ -56,18 +56,13 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
             for number, tensor in enumerate(self._trained, 1)
         }
 
-    def entry(self, module: str, finish: Callable[[Any], Any]) -> Entry:
-        """Whoever loads it gets what `finish` makes of the function."""
-        self._add((finish, *self._registrars))
-        roots = {
-            str(entry.module).partition(".")[0]: str(entry.import_root) for entry in self._modules.libraries
-        }
-        own = Entry(
-            name="", files=self._files, assets=self._assets | {f"{module}.pickle": self._stream.getvalue()}
-        )
-        return loader_entry(
-            self._name, module, f"unpickled(__file__, {roots!r})", [own, *self._modules.libraries]
-        )
+    def entry(self, module: str, finish: Function, *arguments: object) -> Entry:
+        """Whoever loads it gets what `finish` makes of the function and the arguments."""
+        self._add((finish, arguments, self._registrars.copy()))
+        self._assets[f"{module}.pickle"] = self._stream.getvalue()
+        own, libraries = Entry(name="", files=self._files, assets=self._assets), self._modules.libraries
+        roots = {str(library.module).partition(".")[0]: str(library.import_root) for library in libraries}
+        return loader_entry(self._name, module, f"unpickled(__file__, {roots!r})", [own, *libraries])
 
     def persistent_id(self, value: object) -> str | None:
         return self._copies.get(value) if type(value) is str else None
@@ -143,8 +138,8 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         if kinds & {"OpOverloadPacket", "OpOverload"}:
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if isinstance(value, functools._lru_cache_wrapper):
-            made_from = value.__wrapped__, value.cache_parameters()
-            return self._by_name(value, value.__wrapped__) or (loading.cached, made_from)
+            made_from = "functools:lru_cache", value.cache_parameters(), value.__wrapped__
+            return self._by_name(value, value.__wrapped__) or (loading.decorated, made_from)
         if isinstance(value, BuiltinFunctionType) and is_loose_extension(namespace := _namespace_of(value)):
             return loading.extension, (*self._add_binary(namespace), value.__name__)
         if not isinstance(value, FunctionType):
@@ -194,7 +189,7 @@ def _reduce_triton_function(kernel: Any) -> Any:
         w: kernel.fn.__globals__[w] for w in words if isinstance(kernel.fn.__globals__[w], ModuleType | type)
     }
     options = getattr(kernel, "kwargs", {name: getattr(kernel, name, None) for name in JIT_OPTIONS})
-    decorator = "constexpr_function" if type(kernel).__name__ == "ConstexprFunction" else "jit"
+    decorator = "triton:constexpr_function" if type(kernel).__name__ == "ConstexprFunction" else "triton:jit"
     return loading.triton_function, (decorator, kernel.fn, names, {k: v for k, v in options.items() if v})
 
 
@@ -212,7 +207,7 @@ def _reduce_autotuner(tuner: Any) -> Any:
             "early_config_prune": tuner.early_config_prune,
         },
     }
-    return loading.autotuned, (tuner.fn, options)
+    return loading.decorated, ("triton:autotune", options, tuner.fn)
 
 
 def _reduce_custom_operator(defined: Any) -> Any:

@@ -39,22 +39,19 @@ def read_function_task(
     tree: Path, reference: str, inputs: str, operator: Operator, root: str = ".", include: Sequence[str] = ()
 ) -> Task:
     """Each name is "module:function". A module lies in `root`, or at the top of `tree`, or is installed."""
-    return function_task(
-        reference,
-        loaded_by_name(_read_named(tree, reference, root, include), REFERENCE_MODULE),
-        loaded_by_name(_read_named(tree, inputs, root, include), INPUTS_MODULE),
-        operator,
-    )
+    baseline = loaded_by_name(_read_named(tree, reference, root, include), REFERENCE_MODULE)
+    drawing = loaded_by_name(_read_named(tree, inputs, root, include), INPUTS_MODULE)
+    return function_task(baseline, drawing, operator)
 
 
-def function_task(name: str, reference: Entry, inputs: Entry, operator: Operator) -> Task:
+def function_task(reference: Entry, inputs: Entry, operator: Operator) -> Task:
     """The two entries' modules are `REFERENCE_MODULE` and `INPUTS_MODULE`, and each defines `function`."""
     tests, benchmarks = tests_and_benchmarks(operator)
     files = merged(reference.files, inputs.files) | {SETTINGS_FILE: msgspec.json.encode(operator).decode()}
     assets = merged(reference.assets, inputs.assets)
     code = assets | {path: text.encode() for path, text in files.items()}
     return Task(
-        name=name,
+        name=reference.name,
         version=version_of(files, [*map(_assets_digest, (reference, inputs))]),
         files={"reference.py": REFERENCE_SHIM, f"{ADAPTER_MODULE}.py": ADAPTER_SHIM},
         assets={f"{CODE_FOLDER}/{path}": content for path, content in code.items()},

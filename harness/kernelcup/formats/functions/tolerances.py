@@ -6,16 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
-from kernelcup.correctness.answers import (
-    Named,
-    gap,
-    is_integral,
-    paired,
-    part_name,
-    parts_of,
-    quantised_size,
-    size_of,
-)
+from kernelcup.correctness.answers import Named, gap, is_integral, paired, parts_of, quantised_size, size_of
 from kernelcup.correctness.match import Match, Tolerance, match_outputs, match_tensors
 from kernelcup.formats.functions.calls import Call
 
@@ -51,7 +42,7 @@ def compare(call: Call, got: Any, expected: Named) -> Match:
     sizes = {name: max(size_of(right), call.sizes.get(name, 0.0)) for name, right in rights.items()}
     precisions = {name: _precision(call, right) for name, right in rights.items()}
     tolerances = {name: _tolerance(right, sizes[name], precisions[name]) for name, right in rights.items()}
-    match = match_outputs(got, expected, _like(expected, tolerances))
+    match = match_outputs(got, expected, lambda name, right: tolerances.get(name, Tolerance(0.0, 0.0)))
     gaps = {name: gap(part, right) for name, part, right in paired(got, expected) if not is_integral(right)}
     worst = max((error.worst for error in gaps.values()), default=0.0)
     accuracy = replace(match.accuracy, max_absolute_error=worst if math.isfinite(worst) else None)
@@ -102,14 +93,6 @@ def _tolerance(right: torch.Tensor, size: float, precision: Precision) -> Tolera
 def _least_step(right: torch.Tensor) -> float:
     """The distance between subnormal numbers, below which no error can be asked for."""
     return torch.finfo(right.dtype).tiny * torch.finfo(right.dtype).eps
-
-
-def _like(answer: object, tolerances: dict[str, Tolerance], name: str = "") -> Any:
-    if isinstance(answer, dict):
-        return {key: _like(item, tolerances, part_name(answer, name, key)) for key, item in answer.items()}
-    if isinstance(answer, tuple | list):
-        return [_like(item, tolerances, part_name(answer, name, key)) for key, item in enumerate(answer)]
-    return tolerances.get(name, Tolerance(0.0, 0.0))
 
 
 def _narrower_type(error: float, size: float, precision: Precision) -> str:

@@ -9,16 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from kernelcup.correctness.answers import Named, Parts, gap, is_integral, parts_of, size_of
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
-from kernelcup.formats.functions.calls import (
-    INCOMING,
-    PARAMETER,
-    Answer,
-    Call,
-    Repetition,
-    Tensors,
-    differentiable_parts,
-    repeated,
-)
+from kernelcup.formats.functions import calls
+from kernelcup.formats.functions.calls import INCOMING, PARAMETER, Answer, Call, Repetition, Tensors, repeated
 from kernelcup.formats.functions.cases import LEAST_SIZE, TRANSPOSED
 from kernelcup.model.failure import Cause, Rejection
 
@@ -33,7 +25,7 @@ def strided(call: Call, layout: str) -> Call:
     """The same values, in memory with gaps. Parameters stay, since no model holds strided ones."""
     spread = _transposed if layout == TRANSPOSED else _rows_apart
     changed = {name: spread(tensor) for name, tensor in _without_parameters(call).items() if tensor.dim()}
-    return replace(call, tensors=call.tensors | changed)
+    return replace(call, tensors=call.tensors | changed, is_strided=True)
 
 
 def trimmed(call: Call) -> Call:
@@ -96,9 +88,8 @@ def _incoming_that_grow(
     if len(inputs) == len(call.tensors):
         return ()
     output, *_ = reference(repeated(replace(call, tensors=inputs), names, 2)).values()
-    return tuple(
-        name for name, part in differentiable_parts(output) if part.shape != call.tensors[name].shape
-    )
+    parts = calls.differentiable_parts(output)
+    return tuple(name for name, part in parts.items() if part.shape != call.tensors[name].shape)
 
 
 def _predictable_parts(small: Parts, double: Parts) -> dict[str, tuple[int | None, int]]:
@@ -132,16 +123,15 @@ def _without_parameters(call: Call) -> Tensors:
     return {name: tensor for name, tensor in call.tensors.items() if not name.startswith(PARAMETER)}
 
 
-def _rows_apart(tensor: torch.Tensor) -> torch.Tensor:
+def _rows_apart(tensor: torch.Tensor, gap_elements: int = GAP_ELEMENTS) -> torch.Tensor:
     *rows, width = tensor.shape
     # Torch cannot fill or copy every narrow dtype as itself.
     plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-    return plain.new_zeros(*rows, width + GAP_ELEMENTS)[..., :width].copy_(plain).view(tensor.dtype)
+    return plain.new_zeros(*rows, width + gap_elements)[..., :width].copy_(plain).view(tensor.dtype)
 
 
 def _transposed(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dim() == 1:
-        plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-        return plain.new_zeros(2 * len(tensor))[::2].copy_(plain).view(tensor.dtype)
+        return _rows_apart(tensor[:, None], gap_elements=1)[:, 0]
     axes = [*reversed(range(tensor.dim()))]
     return _rows_apart(tensor.permute(axes)).permute(axes)

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from typing_extensions import Self
 
+from kernelcup.correctness.answers import WHOLE, is_integral, items_of, leaves_of, part_name
 from kernelcup.correctness.match import (
     BrokenReference,
-    ByDtype,
     Match,
     Reference,
     Tolerance,
     ToleranceCheck,
-    Tolerances,
+    kind_of,
     match_outputs,
 )
 from kernelcup.tensors.inputs import set_seed
@@ -49,23 +49,29 @@ def match_reference(
     Where the output is a tuple or a dict, each setting may be one too, with a value for each part.
     A setting may also be a dict with a value for each dtype that the reference returns.
     """
-    return match_outputs(output, reference(data), _tolerances(rtol, atol, same_dtype))
+    expected = reference(data)
+    spread = [_for_each_part(setting, expected) for setting in (rtol, atol, same_dtype)]
+
+    def tolerance_of(name: str, right: torch.Tensor) -> Tolerance:
+        settings = [values[name] for values in spread]
+        if all(right.dtype in setting for setting in settings if isinstance(setting, dict)):
+            return Tolerance(*(each[right.dtype] if isinstance(each, dict) else each for each in settings))
+        if is_integral(right):
+            return Tolerance(0.0, 0.0)
+        raise BrokenReference(f"it returns {right.dtype}, and gives no tolerance for that")
+
+    return match_outputs(output, expected, tolerance_of)
 
 
-def _tolerances(*settings: Any) -> Tolerances:
-    tables = [dict(enumerate(value)) if isinstance(value, tuple | list) else value for value in settings]
-    keys = [table.keys() for table in tables if isinstance(table, dict)]
-    if not keys:
-        return Tolerance(*settings)
-    if any(others != keys[0] for others in keys):
-        raise BrokenReference("its rtol, atol and same_dtype are not given for the same outputs")
-    parts = {
-        key: _tolerances(*(table[key] if isinstance(table, dict) else table for table in tables))
-        for key in keys[0]
-    }
-    if all(isinstance(key, torch.dtype) for key in parts):
-        return ByDtype(parts)  # type: ignore[arg-type]
-    return parts if any(isinstance(value, dict) for value in settings) else list(parts.values())
+def _for_each_part(setting: Any, expected: Any, name: str = WHOLE) -> dict[str, Any]:
+    """Gives each part's name the setting's value for it, which may still be a dict of dtypes."""
+    given, rights = items_of(setting), items_of(expected) or {}
+    if given is None or any(isinstance(key, torch.dtype) for key in given):
+        return {leaf_name: setting for leaf_name, _ in leaves_of(expected, name)}
+    if given.keys() != rights.keys():
+        raise BrokenReference(f"{name} is {kind_of(expected)}, and its tolerance is {kind_of(setting)}")
+    nested = (_for_each_part(given[key], rights[key], part_name(expected, name, key)) for key in given)
+    return {leaf_name: value for values in nested for leaf_name, value in values.items()}
 
 
 def make_match_reference(reference: Reference, **tolerances: Any) -> ToleranceCheck:
