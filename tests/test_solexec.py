@@ -74,7 +74,7 @@ def test_only_a_solutions_own_folder_lends_it_sources():
     write("private.py", "token = 1")
     path = solution(None, folder="mine")
     Path("mine/kernel.py").symlink_to("../private.py")
-    with pytest.raises(InputError, match="leaves the solution's folder"):
+    with pytest.raises(InputError, match="leaves the entry's folder"):
         read_entry(path)
     (line,) = read_sources([write("lines.jsonl", solution(None, "private.py").read_text())])
     assert "has no `content`" in line.unreadable

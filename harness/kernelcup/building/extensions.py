@@ -102,10 +102,8 @@ def speed_up_builds(is_prebuild: bool) -> None:
     """Tries light headers before torch's own, and does not repeat a build that failed in the prebuild."""
     from torch.utils import cpp_extension
 
-    build = functools.partial(_build_lightly, cpp_extension._write_ninja_file_and_build_library)
-    cpp_extension._write_ninja_file_and_build_library = functools.partial(
-        _build_ahead if is_prebuild else _build_unless_failed, build
-    )
+    build = cpp_extension._write_ninja_file_and_build_library
+    cpp_extension._write_ninja_file_and_build_library = functools.partial(_build_once, build, is_prebuild)
 
 
 def mark_unfinished_builds(home: Path) -> None:
@@ -145,26 +143,21 @@ def _build_lightly(build: Build, **request: Any) -> None:
     build(**request)
 
 
-def _build_ahead(build: Build, **request: Any) -> None:
-    """A compiler's error is left for the real run, which would otherwise hold the GPU to meet it again."""
-    if any("native" in flag for flag in request["extra_cuda_cflags"]):
+def _build_once(build: Build, is_prebuild: bool, **request: Any) -> None:
+    """A prebuild leaves its compiler's error for the real run, which would hold the GPU to meet it again."""
+    if is_prebuild and any("native" in flag for flag in request["extra_cuda_cflags"]):
         raise RuntimeError("Without a GPU, nvcc would take another architecture for the native one.")
-    note = _note(request, "error")
-    try:
-        build(**request)
-    except RuntimeError as error:
-        # Only an error in a line of source is kept. A compiler that ran out of memory may succeed next time.
-        if re.search(r"(:\d+|\(\d+\)): error", str(error)):
-            note.write_text(str(error))
-        raise
-
-
-def _build_unless_failed(build: Build, **request: Any) -> None:
-    if (note := _note(request, "error")).exists():
+    if (note := _note(request, "error")).exists() and not is_prebuild:
         log = note.read_text()
         note.unlink()
         raise RuntimeError(log)
-    build(**request)
+    try:
+        _build_lightly(build, **request)
+    except RuntimeError as error:
+        # Only an error in a line of source is kept. A compiler that ran out of memory may succeed next time.
+        if is_prebuild and re.search(r"(:\d+|\(\d+\)): error", str(error)):
+            note.write_text(str(error))
+        raise
 
 
 def _note(request: dict[str, Any], kind: str) -> Path:

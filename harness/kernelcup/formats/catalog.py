@@ -1,8 +1,9 @@
 """Finds a task by its path or its name."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,8 +53,8 @@ def list_tasks(collection: Path) -> list[Listing]:
     if (definitions := folder / "definitions").is_dir():
         paths = filter(Path.is_file, sorted(definitions.rglob("*.json")))
         return [Listing(path.stem, path, settings=settings) for path in paths]
-    competitions: dict[Path, dict[Path, str]] = {}
-    return [_listing(path, competitions).with_settings(settings) for path in _task_paths(folder, MAX_DEPTH)]
+    boards_in = functools.cache(board_names)
+    return [_listing(path, boards_in).with_settings(settings) for path in _task_paths(folder, MAX_DEPTH)]
 
 
 def visible_tasks(collections: Sequence[Path]) -> list[Listing]:
@@ -83,7 +84,7 @@ def _locate(given: str, collections: Sequence[Path], hint: str | None) -> Listin
     if path.name == TASK_FILE:
         path = path.parent
     if (path / TASK_FILE).is_file() or (path.suffix.lower() == ".py" and path.is_file()):
-        return _listing(path, {})
+        return _listing(path, board_names)
     if (path / SOL_DEFINITION).is_file():
         path /= SOL_DEFINITION
     if path.is_file():
@@ -151,7 +152,7 @@ def _task_paths(folder: Path, depth: int) -> Iterator[Path]:
                     yield child
 
 
-def _listing(path: Path, competitions: dict[Path, dict[Path, str]]) -> Listing:
+def _listing(path: Path, boards_in: Callable[[Path], dict[Path, str]]) -> Listing:
     if path.suffix == ".json" and not path.is_dir():
         saved_as = valid_unicode(path.resolve().parent.name if path.name == SOL_DEFINITION else path.stem)
         return Listing(name_of_definition(path) or saved_as, path, aliases=(saved_as,))
@@ -159,9 +160,5 @@ def _listing(path: Path, competitions: dict[Path, dict[Path, str]]) -> Listing:
         names = names_of(path)
         return Listing(names[0], path, aliases=names[1:])
     resolved = path.resolve()
-    for parent in resolved.parents[:2]:
-        if parent not in competitions:
-            competitions[parent] = board_names(parent)
-        if name := competitions[parent].get(resolved):
-            return Listing(name, path)
-    return Listing(valid_unicode(resolved.name), path)
+    boards = (boards_in(parent).get(resolved) for parent in resolved.parents[:2])
+    return Listing(next(filter(None, boards), valid_unicode(resolved.name)), path)

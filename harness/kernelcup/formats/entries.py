@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from kernelcup.formats.flashinfer.definitions import SOL_DEFINITION
 from kernelcup.formats.flashinfer.solutions import read_solution
 from kernelcup.formats.functions.libraries import calling, read_from_file
 from kernelcup.formats.kernelbench.names import task_hint_in
@@ -16,8 +17,8 @@ from kernelcup.formats.text import (
     MAX_SOURCE_FILES,
     check_size,
     clean_text,
-    read_files,
     read_opening,
+    read_own_files,
     read_text,
     valid_unicode,
 )
@@ -43,7 +44,7 @@ _OUR_OUTPUT = re.compile(r'"format":\s*\d+,\s*"id":\s*"[0-9a-f]{16}"|\A\{"result
 def read_entry(path: Path) -> Entry:
     name = valid_unicode(Path(os.path.normpath(path.absolute())).name)
     if path.is_dir():
-        return entry_from_files(read_files(_sources_in(path), path), name, str(path))
+        return entry_from_files(read_own_files(_sources_in(path), path), name, str(path))
     if not path.exists() and (named := _FUNCTION.fullmatch(path.name)):
         return replace(_read_function(path.with_name(named[1]), named[2]), name=name)
     if path.suffix.lower() == ".json":
@@ -89,6 +90,8 @@ def entry_from_files(files: Files, name: str, origin: str) -> Entry:
 
 def is_one_entry(folder: Path) -> bool:
     """Tells one entry from a folder of entries, in which the main file leaves some entry point unused."""
+    if (folder / SOL_DEFINITION).is_file():
+        return False
     if any(any(folder.glob(mark)) for mark in EXTENSION_MARKS):
         return True
     main = next((folder / name for name in MAIN_FILES if (folder / name).is_file()), None)
@@ -104,7 +107,7 @@ def is_one_entry(folder: Path) -> bool:
 
 def _has_one_entry_point(folder: Path) -> bool:
     """Tells whether just one of the sources has an entry point, and needs another of them to work."""
-    paths = list(itertools.islice(_walk(folder), MAX_SOURCE_FILES + 1))
+    paths = _sources_in(folder).values()
     if not 1 < len(paths) <= MAX_SOURCE_FILES:
         return False
     texts = ((path, read_text(path)) for path in paths)
@@ -134,27 +137,17 @@ def is_ignored(name: str) -> bool:
 
 
 def _sources_in(folder: Path) -> dict[str, Path]:
-    sources = {}
-    for path in _walk(folder):
-        # Sources are stored and shown, so a link must not bring in a file that nobody meant to submit.
-        if not path.resolve().is_relative_to(folder.resolve()):
-            raise InputError(f"{path} is a link that leaves the entry's folder.")
-        sources[valid_unicode(path.relative_to(folder).as_posix())] = path
-        if len(sources) > MAX_SOURCE_FILES:
-            break
-    return sources
+    """Gives one more than the limit, if there are so many."""
+    paths = itertools.islice(_walk(folder), MAX_SOURCE_FILES + 1)
+    return {valid_unicode(path.relative_to(folder).as_posix()): path for path in paths}
 
 
 def _walk(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not is_ignored(name))
-        for name in sorted(names):
-            if (
-                name.endswith(SOURCE_SUFFIXES)
-                and not is_ignored(name)
-                and not is_our_output(Path(parent, name))
-            ):
-                yield Path(parent, name)
+        for path in (Path(parent, name) for name in sorted(names) if not is_ignored(name)):
+            if path.name.endswith(SOURCE_SUFFIXES) and not is_our_output(path):
+                yield path
 
 
 def _hints(source: str) -> dict[str, Any]:

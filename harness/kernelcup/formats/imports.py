@@ -1,4 +1,4 @@
-"""What Python sources import, as far as reading them tells. Nothing here runs them."""
+"""What Python sources import and define, as far as reading them tells. Nothing here runs them."""
 
 import ast
 import functools
@@ -36,6 +36,18 @@ def mentions_in(source: str) -> Mentions:
 
 def syntax_nodes(source: str) -> list[ast.AST]:
     return list(ast.walk(tree)) if (tree := parse_python(source)) else []
+
+
+def names_bound_in(tree: ast.AST) -> set[str]:
+    """What is defined, assigned or imported, at any depth."""
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+                names.add(name)
+            case ast.alias(imported, alias):
+                names.add(alias or imported.partition(".")[0])
+    return names
 
 
 def _imported_names(nodes: Sequence[ast.AST]) -> Iterator[str]:

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -23,13 +23,6 @@ FENCE_HINT = " It looks like a Markdown fence left around pasted text."
 _OPENS_DOCUMENT = re.compile(r'\[\s*(\{.*[^\]])?|\[\s*\{|\{(\s*"\w+"\s*:\s*[\[{])?')
 
 
-class JsonRecord(NamedTuple):
-    value: Any
-    place: str
-    """The record's line, and its index if it stands in an array: `7` or `1[3]`."""
-    error: InputError | None = None
-
-
 def read_json(path: Path, schema: type[Schema], is_input: bool = True) -> Schema:
     return convert(parse_json(read_text(path, MAX_JSON_BYTES, is_input), str(path)), schema, str(path))
 
@@ -38,10 +31,8 @@ def parse_json(text: str, origin: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        hint = _hint(text, error.pos)
-        raise InputError(
-            f"{origin}:{first_line + error.lineno - 1}: not valid JSON: {error.msg}.{hint}"
-        ) from None
+        line = first_line + error.lineno - 1
+        raise InputError(f"{origin}:{line}: not valid JSON: {error.msg}.{_hint(text, error.pos)}") from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"{origin}:{first_line}: not valid JSON: {error}.") from None
 
@@ -75,27 +66,27 @@ def convert(value: object, schema: type[Schema], origin: str) -> Schema:
         raise InputError(f"{origin}: {error}.") from None
 
 
-def scan_records(path: Path, document_limit_bytes: int = MAX_JSON_BYTES) -> Iterator[JsonRecord]:
-    """Goes on past a line that cannot be read. The file may be of any length, or a pipe."""
+def scan_records(path: Path, document_limit_bytes: int = MAX_JSON_BYTES) -> Iterator[tuple[Any, str]]:
+    """Yields each value with its line, and with its index if it stands in an array: `7` or `1[3]`.
+
+    A line that cannot be read gives its `InputError` as the value. The file may be of any length, or a pipe.
+    """
     for number, text in _values_as_text(path, document_limit_bytes):
         try:
-            if isinstance(text, InputError):
-                raise text
-            value = parse_json(text, str(path), number)
+            value = text if isinstance(text, InputError) else parse_json(text, str(path), number)
         except InputError as error:
-            yield JsonRecord(None, str(number), error)
-            continue
+            value = error
         if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-            yield from (JsonRecord(item, f"{number}[{index}]") for index, item in enumerate(value))
+            yield from ((item, f"{number}[{index}]") for index, item in enumerate(value))
         else:
-            yield JsonRecord(value, str(number))
+            yield value, str(number)
 
 
 def read_records(path: Path, document_limit_bytes: int = MAX_JSON_BYTES) -> Iterator[tuple[Any, str]]:
     """Yields each value with its file and place, and raises at the first that cannot be read."""
-    for value, place, error in scan_records(path, document_limit_bytes):
-        if error:
-            raise error
+    for value, place in scan_records(path, document_limit_bytes):
+        if isinstance(value, InputError):
+            raise value
         yield value, f"{path}:{place}"
 
 
@@ -116,10 +107,8 @@ def _values_as_text(path: Path, document_limit_bytes: int) -> Iterator[tuple[int
                     _OPENS_DOCUMENT.fullmatch(text) or (path.suffix, text[-1]) == (".json", ",")
                 ):
                     text += "\n" + lines.read(document_limit_bytes)
-                    yield (
-                        number,
-                        InputError(f"{path} {limit} a value. Use JSON Lines.") if lines.read(1) else text,
-                    )
+                    too_long = InputError(f"{path} {limit} a value. Use JSON Lines.")
+                    yield number, too_long if lines.read(1) else text
                     return
                 else:
                     yield number, text

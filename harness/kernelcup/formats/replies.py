@@ -6,6 +6,7 @@ import textwrap
 
 from markdown_it import MarkdownIt
 
+from kernelcup.formats.imports import names_bound_in
 from kernelcup.formats.task_versions import parse_python
 from kernelcup.formats.text import clean_text
 from kernelcup.model.errors import InputError
@@ -80,26 +81,13 @@ def _with_what_it_needs(code: str, earlier_blocks: list[str]) -> str:
 
 def _undefined_names(tree: ast.Module) -> set[str]:
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
     # `Model` is the problem's own, and a block that defines it only quotes the problem.
-    return used - _names_bound_in(tree) - {"Model"}
+    return used - names_bound_in(tree) - parameters - {"Model"}
 
 
 def _global_names(tree: ast.Module) -> set[str]:
     names = set()
-    for statement in tree.body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            names.add(statement.name)
-        else:
-            names |= _names_bound_in(statement)
-    return names
-
-
-def _names_bound_in(tree: ast.AST) -> set[str]:
-    names = set()
-    for node in ast.walk(tree):
-        match node:
-            case ast.FunctionDef(name) | ast.ClassDef(name) | ast.arg(name) | ast.Name(name, ast.Store()):
-                names.add(name)
-            case ast.alias(imported, alias):
-                names.add(alias or imported.partition(".")[0])
+    for node in tree.body:
+        names |= {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else names_bound_in(node)
     return names

@@ -80,13 +80,10 @@ def read_sources(
                 yield _attempt("submission.py", partial(entry_from_source, source))
             case Path() if _holds_records(source):
                 INPUTS.add(source)
-                for value, place, error in scan_records(source):
-                    name = f"{source.name}:{place}"
-                    found = (
-                        _unreadable(name, error) if error else _read_line(value, name, f"{source}:{place}")
-                    )
+                for record, place in scan_records(source):
+                    found = _read_line(record, f"{source.name}:{place}", f"{source}:{place}")
                     yield _of_run(source, found) if source.is_file() else found
-            case Path() if source.is_dir() and (author_from_folder or _is_collection(source)):
+            case Path() if source.is_dir() and (author_from_folder or not is_one_entry(source)):
                 yield from _read_collection(source, author_from_folder)
             case Path():
                 yield _of_run(source.parent, _attempt(source.name, partial(read_entry, source)))
@@ -119,10 +116,12 @@ def _attempt(name: str, read: Callable[[], Entry]) -> Submission:
 
 def _read_line(record: Any, name: str, origin: str) -> Submission:
     """Reads one object of JSON Lines. If its entry cannot be read, it still keeps its task and metadata."""
+    if isinstance(record, InputError):
+        return _unreadable(name, record)
     others = dict(record) if isinstance(record, dict) else {}
-    if "spec" in others and others.keys().isdisjoint([*Line.__struct_fields__, "reply"]):
-        return _attempt(name, lambda: entry_from_solution(convert(record, Solution, origin), origin))
     code = {key: others.pop(key) for key in Line.__struct_fields__ if key in others}
+    if not code and "spec" in others and "reply" not in others:
+        return _attempt(name, lambda: entry_from_solution(convert(record, Solution, origin), origin))
     reply = others.pop("reply") if not code and isinstance(others.get("reply"), str) else None
     reference = _take_reference(others, is_expected=reply is not None)
     if reference and isinstance(code.get("source"), str):
@@ -155,16 +154,9 @@ def _take(keys: dict[str, Any], key: str) -> str | None:
     return valid_unicode(text) if text.strip() else None
 
 
-def _is_collection(folder: Path) -> bool:
-    return (folder / SOL_DEFINITION).is_file() or not is_one_entry(folder)
-
-
 def _of_run(place: Path, submission: Submission) -> Submission:
-    if not parse_sample(submission.entry.name):
-        return submission
-    return replace(
-        submission, metadata={RUN_FOLDER: valid_unicode(str(place.resolve()))} | submission.metadata
-    )
+    run = {RUN_FOLDER: valid_unicode(str(place.resolve()))} if parse_sample(submission.entry.name) else {}
+    return replace(submission, metadata=run | submission.metadata)
 
 
 def _holds_records(path: Path) -> bool:
@@ -201,14 +193,11 @@ def _read_collection(folder: Path, author_from_folder: bool) -> Iterator[Submiss
         if is_ignored(path.name) or (path.is_symlink() and path.is_dir()):
             continue
         if path.is_dir():
+            within = valid_unicode(path.name)
             for submission in read_sources(path):
-                yield replace(submission, entry=_within(path.name, submission.entry, author_from_folder))
+                # Every author's file may be called submission.py.
+                name = within if submission.entry.name == within else f"{within}/{submission.entry.name}"
+                author = within if author_from_folder else submission.entry.author
+                yield replace(submission, entry=replace(submission.entry, name=name, author=author))
         elif path.suffix.lower() in (*ENTRY_SUFFIXES, *LINES_SUFFIXES) and not is_our_output(path):
             yield from read_sources(path)
-
-
-def _within(folder_name: str, entry: Entry, is_author: bool) -> Entry:
-    folder_name = valid_unicode(folder_name)
-    # Every author's file may be called submission.py.
-    name = entry.name if entry.name == folder_name else f"{folder_name}/{entry.name}"
-    return replace(entry, name=name, author=folder_name if is_author else entry.author)

@@ -64,6 +64,14 @@ def read_files(paths: Mapping[str, Path], whole: Path) -> Files:
     return files
 
 
+def read_own_files(paths: Mapping[str, Path], folder: Path) -> Files:
+    """An entry is stored and shown, so a link must not bring in a file that nobody meant to submit."""
+    for path in paths.values():
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{path} is a link that leaves the entry's folder.")
+    return read_files(paths, folder)
+
+
 def check_size(files: Files, whole: str) -> None:
     if len(files) > MAX_SOURCE_FILES or sum(map(len, files.values())) > MAX_SOURCE_BYTES:
         raise InputError(

@@ -1,5 +1,6 @@
 """Gives a FlashInfer definition the functions of a task's reference.py."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -9,6 +10,7 @@ import msgspec
 import torch
 from safetensors import safe_open
 
+from kernelcup.correctness.answers import is_wide_float
 from kernelcup.correctness.match import BrokenReference, Match, Tolerance, ToleranceCheck, match_outputs
 from kernelcup.formats.flashinfer.schema import Definition, ScalarInput, StoredInput, TensorSpec, Workload
 from kernelcup.model.failure import Cause
@@ -24,7 +26,7 @@ class DefinedProblem:
         folder = Path(str(reference.__file__)).parent
         self._definition = msgspec.json.decode((folder / "definition.json").read_bytes(), type=Definition)
         self._stored = msgspec.json.decode((folder / "stored.json").read_bytes(), type=dict[str, str])
-        self._reference, self._constants = reference, self._definition.constants
+        self._reference = reference
         self.output_names = list(self._definition.outputs)
 
     @property
@@ -54,7 +56,7 @@ class DefinedProblem:
             return self._reference.run(*data)
 
     def allocate_outputs(self, data: tuple[Any, ...]) -> list[torch.Tensor]:
-        sizes = dict(self._constants)
+        sizes = self._definition.constants
         for spec, value in zip(self._definition.inputs.values(), data, strict=True):
             sizes.update(zip(spec.shape or (), getattr(value, "shape", ()), strict=False))
         return [
@@ -66,17 +68,23 @@ class DefinedProblem:
         if not isinstance(expected, dict) or not expected:
             raise BrokenReference("its reference does not return the outputs that it declares")
         match = self._compare(data, got, expected)
-        for name, tensor in expected.items():
-            if match.cause is Cause.WRONG_DTYPE and tensor.dtype != dtype_of(
-                spec := self._definition.outputs[name]
-            ):
+        for name, tensor in expected.items() if match.cause is Cause.WRONG_DTYPE else ():
+            if tensor.dtype != dtype_of(spec := self._definition.outputs[name]):
                 raise BrokenReference(f"it declares `{name}` as {spec.dtype}, and returns {tensor.dtype}")
         return match
 
     def _draw(
         self, name: str, spec: TensorSpec, shape: list[int], generator: torch.Generator
     ) -> torch.Tensor:
-        return _draw_plainly(shape, dtype_of(spec), generator)
+        dtype, empty = dtype_of(spec), functools.partial(torch.empty, shape, device=generator.device)
+        if dtype == torch.float4_e2m1fn_x2:
+            return empty(dtype=torch.uint8).random_(generator=generator).view(dtype)
+        if is_wide_float(dtype):
+            return empty(dtype=dtype).normal_(generator=generator)
+        if dtype.is_floating_point:
+            return empty(dtype=torch.float32).normal_(generator=generator).clamp_(-2, 2).to(dtype)
+        low, high = {torch.bool: (0, 2), torch.int8: (-128, 128)}.get(dtype, (-1024, 1024))
+        return empty(dtype=dtype).random_(low, high, generator=generator)
 
     def _compare(self, data: tuple[Any, ...], got: Any, expected: Outputs) -> Match:
         is_moe = self._definition.kind == "moe" or "moe_fp8_block_scale" in self._definition.name
@@ -119,17 +127,3 @@ def _as_declared(tensor: torch.Tensor, name: str, spec: TensorSpec, sizes: dict[
             f"the stored `{name}` is {tensor.dtype} {list(tensor.shape)}, not {spec.dtype} {shape}"
         )
     return tensor
-
-
-def _draw_plainly(shape: list[int], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
-    def empty(dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=generator.device)
-
-    if dtype == torch.float4_e2m1fn_x2:
-        return empty(torch.uint8).random_(generator=generator).view(dtype)
-    if dtype.is_floating_point and dtype.itemsize == 1:
-        return empty(torch.float32).normal_(generator=generator).clamp_(-2, 2).to(dtype)
-    if dtype.is_floating_point:
-        return empty(dtype).normal_(generator=generator)
-    low, high = {torch.bool: (0, 2), torch.int8: (-128, 128)}.get(dtype, (-1024, 1024))
-    return empty(dtype).random_(low, high, generator=generator)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import torch
 
+from kernelcup.correctness.answers import is_wide_float
 from kernelcup.correctness.match import BrokenReference, Match, Tolerance, match_outputs
 from kernelcup.formats.flashinfer.checker import DefinedProblem, Outputs, dtype_of
 from kernelcup.formats.flashinfer.schema import CustomInput, TensorSpec, Workload, WorkloadTolerance
@@ -58,7 +59,7 @@ class SolProblem(DefinedProblem):
         dtype = dtype_of(spec)
         if dtype == torch.float4_e2m1fn_x2:
             return _as_fp4(torch.randn(shape, generator=generator, device=generator.device))
-        if spec.shape is None or not dtype.is_floating_point or dtype.itemsize == 1:
+        if spec.shape is None or not is_wide_float(dtype):
             return super()._draw(name, spec, shape, generator)
         values = torch.randn(shape, dtype=dtype, generator=generator, device=generator.device)
         return _fit_to_role(values, name, (spec.description or "").lower(), generator)

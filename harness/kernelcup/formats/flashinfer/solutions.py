@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from kernelcup.formats.json_files import read_json, refuse_surrogates
-from kernelcup.formats.text import MAX_SOURCE_FILES, checked_files, read_files, valid_unicode
+from kernelcup.formats.text import MAX_SOURCE_FILES, checked_files, read_own_files, valid_unicode
 from kernelcup.model.entry import Binding, CompileOptions, Entry, Files, stays_inside
 from kernelcup.model.errors import InputError
 
@@ -51,10 +51,7 @@ def read_solution(path: Path) -> Entry:
         for source in solution.sources
         if solution.spec.languages and not source.content and stays_inside(source.path)
     }
-    for file in beside.values():
-        if not file.resolve().is_relative_to(path.parent.resolve()):
-            raise InputError(f"{file} is a link that leaves the solution's folder.")
-    texts = read_files(beside, path)
+    texts = read_own_files(beside, path.parent)
     for source in solution.sources:
         source.content = texts.get(source.path, source.content)
     return entry_from_solution(solution, str(path))

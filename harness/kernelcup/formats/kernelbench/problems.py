@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kernelcup.formats.entries import entry_from_source, is_ignored
+from kernelcup.formats.imports import names_bound_in
 from kernelcup.formats.kernelbench.names import (
     PROBLEM_MODULE,
     SETTINGS_FILE,
@@ -18,12 +19,12 @@ from kernelcup.formats.kernelbench.names import (
     problem_alias,
     with_settings,
 )
-from kernelcup.formats.task_versions import RULES_REVISION, parse_or_explain, parse_python, version_of
+from kernelcup.formats.task_versions import RULES_REVISION, parse_or_explain, version_of
 from kernelcup.formats.text import clean_text, read_text, valid_unicode
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Mode
 from kernelcup.model.submission import Reference
-from kernelcup.model.task import ADAPTER_MODULE, UTILS_SHIM, Params, Task
+from kernelcup.model.task import ADAPTER_MODULE, UTILS_SHIM, Task
 
 REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
 # Most of torch.compile's work counts as running, and not as building.
@@ -84,12 +85,7 @@ def read_reference(reference: Reference) -> Task:
 
 
 def _task(source: str, settings: Settings, names: tuple[str, ...], origin: str) -> Task:
-    if isinstance(tree := parse_or_explain(source), str):
-        raise InputError(f"{origin} is not a KernelBench problem: it is not valid Python. {tree}.")
-    if missing := _missing_names(tree):
-        raise InputError(f"{origin} is not a KernelBench problem: it does not define {' or '.join(missing)}.")
-    code = {f"{PROBLEM_MODULE}.py": source}
-    usual: list[Params] = [{}]
+    tree, code = _checked_tree(source, origin), {f"{PROBLEM_MODULE}.py": source}
     return Task(
         name=with_settings(names[0], settings),
         aliases=names,
@@ -102,8 +98,8 @@ def _task(source: str, settings: Settings, names: tuple[str, ...], origin: str) 
             "utils.py": UTILS_SHIM,
             SETTINGS_FILE: msgspec.json.encode(settings).decode(),
         },
-        tests=usual,
-        benchmarks=usual,
+        tests=[{}],
+        benchmarks=[{}],
         probes=settings.extra_inputs == "on",
         timeouts_s=dict.fromkeys(Mode, COMPILING_TIMEOUT_S) if settings.baseline == "compile" else {},
         baseline=entry_from_source(BASELINES[settings.baseline], "reference"),
@@ -131,18 +127,17 @@ def _parse_settings(text: str) -> Settings:
 def _is_problem(path: Path) -> bool:
     with contextlib.suppress(InputError):
         if path.is_file() and not is_ignored(path.name) and "get_init_inputs" in (source := read_text(path)):
-            return (tree := parse_python(source)) is not None and not _missing_names(tree)
+            return bool(_checked_tree(source, str(path)))
     return False
 
 
-def _missing_names(tree: ast.Module) -> list[str]:
-    defined = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.alias):
-            defined.add(getattr(node, "asname", None) or node.name)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            defined.add(node.id)
-    return [f"`{name}`" for name in REQUIRED_NAMES if name not in defined]
+def _checked_tree(source: str, origin: str) -> ast.Module:
+    if isinstance(tree := parse_or_explain(source), str):
+        raise InputError(f"{origin} is not a KernelBench problem: it is not valid Python. {tree}.")
+    defined = names_bound_in(tree)
+    if missing := [f"`{name}`" for name in REQUIRED_NAMES if name not in defined]:
+        raise InputError(f"{origin} is not a KernelBench problem: it does not define {' or '.join(missing)}.")
+    return tree
 
 
 def _description(tree: ast.Module, settings: Settings) -> str:
