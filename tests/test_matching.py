@@ -28,6 +28,18 @@ def test_tolerances_follow_dicts_and_nesting():
     assert not checked(expected, expected | {"lse": PAIR[0] + 0.1}, atol=atol).passed
 
 
+def test_one_setting_may_follow_the_outputs_and_another_the_dtypes():
+    expected, rtol = (PAIR[0], PAIR[1].double()), {torch.float32: 0.0, torch.float64: 0.2}
+    assert checked(expected, (expected[0] + 0.1, expected[1] * 1.1), rtol=rtol, atol=(0.2, 0.0)).passed
+    assert not checked(expected, (expected[0] * 1.1, expected[1]), rtol=rtol, atol=(0.0, 0.2)).passed
+
+
+def test_packed_fp4_is_no_answer_to_hold_to_a_tolerance():
+    packed = torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    with pytest.raises(match.BrokenReference, match="packed FP4"):
+        checked(packed, packed)
+
+
 @pytest.mark.parametrize(
     ("expected", "tolerances"),
     [(PAIR, {"atol": (1, 1, 1)}), (PAIR, {"atol": (1, 1), "rtol": (1,)}), (PAIR[0], {"atol": (1, 1)})],

@@ -30,6 +30,8 @@ class BrokenReference(Exception):
 class Match(tuple[bool, str]):
     """The `(passed, message)` pair that a checker returns, with what was measured on the way."""
 
+    passed: bool
+    message: str
     accuracy: Accuracy
     cause: Cause
     """Why it did not pass."""
@@ -47,17 +49,10 @@ class Match(tuple[bool, str]):
         as_published: bool | None = None,
     ) -> Self:
         match = super().__new__(cls, (passed, message))
+        match.passed, match.message = passed, message
         match.accuracy, match.cause, match.mismatch = accuracy or Accuracy(), cause, mismatch
         match.as_published = passed if as_published is None else as_published
         return match
-
-    @property
-    def passed(self) -> bool:
-        return self[0]
-
-    @property
-    def message(self) -> str:
-        return self[1]
 
 
 class Tolerance(NamedTuple):
