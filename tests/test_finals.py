@@ -301,3 +301,20 @@ def test_a_server_answers_in_pages_and_the_client_joins_them(monkeypatch):
         for words in (["leaderboard", "--all"], ["standings"]):
             assert command_json(*words, "--server", url) == command_json(*words)
         assert len(command_json("history", "--server", url)["runs"]) == 84
+
+
+def test_a_teams_history_has_what_was_judged_locally_under_its_members_names(monkeypatch):
+    (ada, _), _, (olga,) = invite("ada", "bo", team="Red"), invite("cy"), invite("olga", organiser=True)
+    for hours, author in enumerate(["Red", "ada", "cy", "BO"], start=-5):
+        stored_run(100, author, hours)
+
+    def listed(*words):
+        return [run["author"] for run in command_json("history", *words)["runs"]]
+
+    with server_thread() as url:
+        monkeypatch.setenv("KERNELCUP_TOKEN", ada)
+        assert listed("--server", url) == listed("--server", url, "--author", "bo") == ["BO", "ada", "Red"]
+        assert "no other's" in command("history", "--server", url, "--author", "cy", expect=2).stderr
+        monkeypatch.setenv("KERNELCUP_TOKEN", olga)
+        assert listed("--server", url, "--author", "red") == listed("--author", "red") == ["BO", "ada", "Red"]
+    assert listed("--author", "bo") == ["BO"]

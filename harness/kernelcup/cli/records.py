@@ -23,7 +23,9 @@ from kernelcup.results.store import Change, Store
 
 @click.command()
 @flags.task_filter
-@click.option("--author", type=flags.WORDS, metavar="NAME", help="Only this author.")
+@click.option(
+    "--author", type=flags.WORDS, metavar="NAME", help="Only this author, or this team with its members."
+)
 @click.option("--limit", type=click.IntRange(1, 1 << 40), default=100, metavar="N", help="By default, 100.")
 @flags.server
 @flags.store

@@ -21,7 +21,7 @@ from kernelcup.model.options import Choices, Limits, Options
 from kernelcup.model.run import Run, Verdict
 from kernelcup.model.submission import NESTED_LEVELS, Submission, is_too_deep, moment, name_key, new_id
 from kernelcup.model.task import Task
-from kernelcup.results.contests import Phase, Schedule, record_rules, stored_rules
+from kernelcup.results.contests import Phase, Schedule, record_rules, stored_rules, teams_by_name
 from kernelcup.results.counting import Exclusion
 from kernelcup.results.database import StoreUnusable
 from kernelcup.results.paging import page_of, read_cursor
@@ -167,7 +167,7 @@ class Service:
         self, member: Member, task: str | None, author: str | None, limit: int, offset: int
     ) -> History:
         if not member.team.is_organiser:
-            if author and name_key(author) not in (member.team.key, name_key(member.name)):
+            if author and teams_by_name(self.store).get(name_key(author)) != member.team:
                 raise Refusal(Reason.FORBIDDEN, "A history lists your own team's runs, and no other's.")
             author = member.team.name
         return History(self.scoreboard.counting.listing(task, author, limit, offset))

@@ -8,6 +8,7 @@ from typing_extensions import Self
 from kernelcup.model.errors import InputError
 from kernelcup.model.python import StrEnum
 from kernelcup.model.run import Run, Verdict
+from kernelcup.model.submission import name_key
 from kernelcup.results.contests import Rules, Schedule, published_final
 from kernelcup.results.database import as_text
 from kernelcup.results.store import REJUDGEABLE, Store, Summary
@@ -132,8 +133,10 @@ class Counting:
     def listing(
         self, task: str | None, author: str | None, limit: int, offset: int = 0
     ) -> list[dict[str, Any]]:
-        """Gives the history as `history --json` writes it."""
-        runs = self._store.history(task, author, limit, offset)
+        """Gives the history as `history --json` writes it. A team's has what its members judged locally."""
+        members = self.query("SELECT key FROM members WHERE team = :team", team=name_key(author or ""))
+        authors = [author, *(key for (key,) in members)] if author else []
+        runs = self._store.history(task, *authors, limit=limit, offset=offset)
         excluded = self.exclusions(run.id for run in runs)
         return [
             run._asdict()

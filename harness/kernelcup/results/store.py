@@ -184,11 +184,11 @@ class Store:
         return [Summary._make(row) for row in self.database.query(query, **values)]
 
     def history(
-        self, task: str | None = None, author: str | None = None, limit: int = -1, offset: int = 0
+        self, task: str | None = None, *authors: str, limit: int = -1, offset: int = 0
     ) -> list[Summary]:
-        """Lists runs from the newest to the oldest, whether or not they count."""
-        where = f"{_OF_TASK} AND author_key = :author" if author else _OF_TASK
-        values = {"task": task, "author": author and name_key(author), "limit": limit, "offset": offset}
+        """Lists the runs of these authors, or of all, newest first, whether or not they count."""
+        where = f"{_OF_TASK} AND author_key IN (SELECT value FROM json_each(:keys))" if authors else _OF_TASK
+        values = {"task": task, "keys": as_text([*map(name_key, authors)]), "limit": limit, "offset": offset}
         return self.select(f"{where} ORDER BY created DESC LIMIT :limit OFFSET :offset", **values)
 
     def summaries(self, run_ids: Iterable[str]) -> list[Summary]:
