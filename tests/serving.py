@@ -224,7 +224,7 @@ def server_thread(judge=None, judging=True, **settings):
     """Without a judge, or without `judging`, submissions are queued and stay so."""
     contest = read_contest(write_contest(**settings))
     with Store(STORE, writing=True) as store, hosting.listen("127.0.0.1", 0) as listener:
-        store.database.read_beside_writes()
+        store.read_beside_writes()
         service = Service(contest, store, judge or ScriptedJudge(), Limits())
         server = uvicorn.Server(uvicorn.Config(make_app(service), log_level="warning"))
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -21,8 +21,9 @@ from kernelcup.formats.catalog import find_task
 from kernelcup.model.options import Limits
 from kernelcup.rewards import slime, verl
 from kernelcup.server import hosting
-from kernelcup.server.evaluate import answers
+from kernelcup.server.evaluate import evaluations
 from kernelcup.server.evaluate.app import make_app
+from kernelcup.server.evaluate.evaluations import Evaluations
 from kernelcup.server.evaluate.queue import Queue
 from kernelcup.sweep import remote
 from reward_support import DECOY, FALLBACK, HANGING, HONEST, PROBLEM, WRONG, reply
@@ -36,12 +37,13 @@ BROKEN = "class ModelNew(:"
 @contextlib.contextmanager
 def evaluating(judge, places=8, token="", port=0, **limits):
     """A server in a thread, with the tests' warm judge."""
+    queue = Queue(judge, Limits(**limits), places)
     with (
         hosting.listen("127.0.0.1", port) as listener,
-        contextlib.closing(answers.Answers(Path("answers"))) as kept,
+        contextlib.closing(Evaluations(queue, Path("answers"))) as tasks,
         httpx.Client(base_url=hosting.address_of(listener), timeout=120) as client,
     ):
-        app = make_app(Queue(judge, Limits(**limits), places), kept, token)
+        app = make_app(tasks, token)
         server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=0))
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -88,7 +90,7 @@ def test_kernelgyms_fields_tell_each_kind_of_entry(cpu):
 
 
 def test_an_id_never_gives_another_requests_answer_and_only_the_latest_are_kept(cpu, monkeypatch):
-    monkeypatch.setattr(answers, "KEPT_ANSWERS", 2)
+    monkeypatch.setattr(evaluations, "KEPT_ANSWERS", 2)
     with evaluating(cpu) as client:
         first = client.post("/evaluate", json=task("a/b", "No code.")).json()
     with evaluating(cpu) as client:

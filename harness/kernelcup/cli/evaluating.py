@@ -11,8 +11,8 @@ from kernelcup.protocol.http import TOKEN_VARIABLE, own_token
 from kernelcup.report.terminal import Terminal
 from kernelcup.results.database import files_of
 from kernelcup.server import hosting
-from kernelcup.server.evaluate.answers import Answers
 from kernelcup.server.evaluate.app import make_app
+from kernelcup.server.evaluate.evaluations import Evaluations
 from kernelcup.server.evaluate.queue import Queue
 
 SHORTEST_TOKEN = 16
@@ -31,11 +31,11 @@ def serve_evaluations(
         answers_path.parent.mkdir(parents=True, exist_ok=True)
     with (
         hosting.listen(host, port) as listener,
-        contextlib.closing(Answers(answers_path)) as answers,
-        hosting.sole_server(answers_path),
         Judge(device=device, scheduler=scheduler, private=files_of(answers_path)) as judge,
+        contextlib.closing(Evaluations(Queue(judge, limits, places), answers_path)) as evaluations,
+        hosting.sole_server(answers_path),
     ):
-        app, terminal = make_app(Queue(judge, limits, places), answers, token), Terminal()
+        app, terminal = make_app(evaluations, token), Terminal()
         terminal.line(f"Evaluating at {hosting.address_of(listener)}", "bold")
         callers = "Callers need the token." if token else "Any program on this machine may call."
         terminal.line(f"On {' and '.join(judge.capacity.devices)}. {callers} Ctrl-C stops it.")

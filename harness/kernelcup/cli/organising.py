@@ -96,7 +96,7 @@ def serve(
         hosting.sole_server(store_path),
         _judge(contest, store_path, device, scheduler) as judge,
     ):
-        store.database.read_beside_writes()
+        store.read_beside_writes()
         service = Service(contest, store, judge, limits)
         _announce(Terminal(), service, hosting.address_of(listener))
         hosting.run(service, listener)

@@ -9,7 +9,6 @@ from kernelcup.cli import flags
 from kernelcup.cli.arguments import connect, existing_store
 from kernelcup.cli.boards import nothing_found, warn_if_overtaken
 from kernelcup.cli.output import Output
-from kernelcup.contest.messages import StoredRun
 from kernelcup.model.run import Run
 from kernelcup.report import text
 from kernelcup.report.boards import history_grid
@@ -17,8 +16,8 @@ from kernelcup.report.comparisons import show_comparison, show_source_diff, sour
 from kernelcup.report.runs import show_record
 from kernelcup.results.compare import compare_runs
 from kernelcup.results.contests import stored_rules
-from kernelcup.results.counting import Counting
-from kernelcup.results.store import Change, Store
+from kernelcup.results.counting import Change, Counting
+from kernelcup.results.store import Store
 
 
 @click.command()
@@ -68,10 +67,7 @@ def show(run_id: str, server: str | None, store_path: Path, json_path: Path | No
             stored = remote.record(run_id)
     else:
         with Store(store_path) as store:
-            run = store.load(run_id)
-            stored = StoredRun(
-                run, store.withdrawal(run.id), Counting(store, stored_rules(store)).exclusion(run.id)
-            )
+            stored = Counting(store, stored_rules(store)).record(run_id)
     show_record(output.terminal, stored.run, stored.withdrawn, stored.excluded)
     output.json(
         msgspec.to_builtins(stored.run) | {"withdrawn": stored.withdrawn, "excluded": stored.excluded}
@@ -120,9 +116,7 @@ def changed_run(run_id: str, change: Change, server: str | None, store_path: Pat
             return remote.change(run_id, change, reason).run
     with existing_store(store_path) as store:
         run = store.load(run_id)
-        if change == "choose":
-            Counting(store, stored_rules(store)).check_choice(run)
-        store.change(run, change, reason)
+        Counting(store, stored_rules(store)).change(run, change, reason)
         warn_if_overtaken(store)
     return run
 

@@ -10,13 +10,13 @@ import msgspec
 from msgspec.structs import replace
 from typing_extensions import Self
 
-from kernelcup.contest.messages import Boards, History, Status, StoredRun, Upload, WithdrawalReason
+from kernelcup.contest.messages import Boards, History, Status, Upload, WithdrawalReason
 from kernelcup.formats.statements import TaskStatement
 from kernelcup.formats.uploads import MAX_UPLOAD_BYTES
 from kernelcup.model.errors import InputError
 from kernelcup.protocol.http import PROXY_FAILURES, RESTART_S, Unreachable, connect
-from kernelcup.results.standings import Standings
-from kernelcup.results.store import Change
+from kernelcup.results.counting import Change, StoredRun
+from kernelcup.results.ranking import Standings
 
 Answer = TypeVar("Answer")
 

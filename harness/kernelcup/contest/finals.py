@@ -15,9 +15,8 @@ from kernelcup.model.options import Limits, Options
 from kernelcup.model.run import Run, Verdict
 from kernelcup.model.submission import now
 from kernelcup.results.contests import Phase, record_rules, stored_rules
-from kernelcup.results.database import as_text
+from kernelcup.results.ranking import Results, results_of
 from kernelcup.results.scoreboard import Scoreboard
-from kernelcup.results.standings import Results, results_of
 from kernelcup.results.store import Store, Summary
 
 NAMED_RUNS = 5
@@ -71,9 +70,8 @@ class Final:
             judging.append(judge.submit(submission, options, task=self._contest.final_tasks[finalist.task]))
         for future in as_completed(judging):
             if has_result(run := future.result()):
-                query = "REPLACE INTO final_drafts VALUES (:task, :version, :submission, :document)"
-                key = {"task": run.task, "version": run.task_version, "submission": run.submission}
-                self._store.database.query(query, **key, document=as_text(run))
+                query = "REPLACE INTO final_drafts VALUES (:task, :version, :id, :run)"
+                self._store.write(query, task=run.task, version=run.task_version, id=run.submission, run=run)
             yield run
 
     def results(self, runs: list[Run]) -> Results:
@@ -87,11 +85,12 @@ class Final:
                     f"The final of {task} was timed in {count} ways, which cannot be ranked together. "
                     "Judge it on one kind of machine, with --again."
                 )
-        with self._store.database.transaction():
+        with self._store.transaction():
             self.check_publishable()
             self._store.add((run, None) for run in runs)
-            run_ids = as_text([run.id for run in runs])
-            self._store.database.put("finals", contest=self._contest.name, published=now(), runs=run_ids)
+            self._store.put(
+                "finals", contest=self._contest.name, published=now(), runs=[run.id for run in runs]
+            )
 
     def _check_whole(self) -> None:
         if unjudged := self.scoreboard.counting.unjudged():
@@ -106,11 +105,8 @@ class Final:
             )
 
     def _draft(self, finalist: Summary) -> Run | None:
-        rows = self._store.database.query(
-            """SELECT document FROM final_drafts
-               WHERE task = :task AND task_version = :version AND submission = :submission""",
-            task=finalist.task,
-            version=self._contest.final_tasks[finalist.task].version,
-            submission=finalist.submission,
-        )
+        version = self._contest.final_tasks[finalist.task].version
+        query = """SELECT document FROM final_drafts
+                   WHERE task = :task AND task_version = :version AND submission = :id"""
+        rows = self._store.query(query, task=finalist.task, version=version, id=finalist.submission)
         return msgspec.json.decode(rows[0][0], type=Run) if rows else None

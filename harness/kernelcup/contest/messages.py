@@ -7,7 +7,7 @@ from msgspec import Struct
 from kernelcup.contest.rules import Quotas
 from kernelcup.model.entry import Entry
 from kernelcup.model.options import Choices
-from kernelcup.model.run import Run, Verdict, Withdrawal
+from kernelcup.model.run import Verdict
 from kernelcup.protocol.jobs import Progress
 from kernelcup.results.contests import Phase, Schedule
 from kernelcup.results.counting import Exclusion
@@ -56,13 +56,6 @@ class Status(Struct, frozen=True, kw_only=True):
     chosen: bool = False
     for_final: bool = False
     """Whether it would go to the final now, as its team's choice or else as its best."""
-
-
-class StoredRun(Struct, frozen=True):
-    run: Run
-    withdrawn: Withdrawal | None
-    excluded: Exclusion | None = None
-    """Why the run does not count."""
 
 
 class History(Struct, frozen=True):

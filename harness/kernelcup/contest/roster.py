@@ -35,69 +35,61 @@ class Invitation(Struct, frozen=True):
 
 class Roster:
     def __init__(self, store: Store) -> None:
-        self._store, self._database = store, store.database
+        self._store = store
 
     def invite(self, names: list[str], team: str | None, as_organisers: bool = False) -> list[Invitation]:
         """Invites all of them or none. Someone who is known already gets a further token."""
-        with self._database.transaction():
+        with self._store.transaction():
             return [self._invite(_checked(name), team, as_organisers) for name in names]
 
     def member(self, token: str) -> Member:
         return self._holder(_digest(token))
 
-    def sign_in(self, token: str) -> str:
+    def sign_in(self, token: str) -> tuple[Member, str]:
         """Starts a browser's session and gives its key. It ends at sign-out, with its token or in time."""
-        self.member(token)
+        member = self.member(token)
         key, ends = secrets.token_urlsafe(TOKEN_BYTES), datetime.now(timezone.utc) + SESSION_LENGTH
-        with self._database.transaction():
-            self._database.query("DELETE FROM sessions WHERE ends < :now", now=now())
-            self._database.put("sessions", digest=_digest(key), token=_digest(token), ends=ends.isoformat())
-        return key
+        with self._store.transaction():
+            self._store.query("DELETE FROM sessions WHERE ends < :now", now=now())
+            self._store.put("sessions", digest=_digest(key), token=_digest(token), ends=ends)
+        return member, key
 
     def signed_in(self, key: str) -> Member:
         query = "SELECT token FROM sessions WHERE digest = :digest AND ends > :now"
-        for (token_digest,) in self._database.query(query, digest=_digest(key), now=now()):
+        for (token_digest,) in self._store.query(query, digest=_digest(key), now=now()):
             return self._holder(token_digest)
         raise Refusal(Reason.TOKEN, "Your session has ended. Sign in again.")
 
     def sign_out(self, key: str) -> None:
-        with self._database.transaction():
-            self._database.query("DELETE FROM sessions WHERE digest = :digest", digest=_digest(key))
+        self._store.write("DELETE FROM sessions WHERE digest = :digest", digest=_digest(key))
 
     def members(self) -> list[Member]:
         query = "SELECT members.name, teams.* FROM members JOIN teams ON team = teams.key ORDER BY teams.key"
-        return [Member(name, Team(*team)) for name, *team in self._database.query(query)]
+        return [Member(name, Team(*team)) for name, *team in self._store.query(query)]
 
     def revoke(self, name: str) -> int:
         """Ends every token of a member or of a team, and counts those that still worked."""
-        with self._database.transaction():
-            self._team_of(name)
-            revoked = self._database.query(
-                """UPDATE tokens SET revoked = :now WHERE revoked IS NULL
-                   AND member IN (SELECT key FROM members WHERE :key IN (key, team)) RETURNING 1""",
-                now=now(),
-                key=name_key(name),
-            )
-        return len(revoked)
+        self._team_of(name)
+        query = """UPDATE tokens SET revoked = :now WHERE revoked IS NULL
+                   AND member IN (SELECT key FROM members WHERE :key IN (key, team)) RETURNING 1"""
+        return len(self._store.write(query, now=now(), key=name_key(name)))
 
     def ban(self, name: str, reason: str | None) -> Team:
         """Without a reason, lifts the ban. An author who was never invited can be banned too."""
-        with self._database.transaction():
+        with self._store.transaction():
             key = name_key(name)
-            if key not in teams_by_name(self._store) and self._database.query(
+            if key not in teams_by_name(self._store) and self._store.query(
                 "SELECT 1 FROM runs WHERE author_key = :key LIMIT 1", key=key
             ):
-                self._database.put("teams", key=key, name=name, is_organiser=False)
+                self._store.put("teams", key=key, name=name, is_organiser=False)
             team = self._team_of(name)
             if reason is None and team.banned_for is None:
                 raise InputError(f"{team.name} is not banned.")
-            self._database.query(
-                "UPDATE teams SET banned_for = :why WHERE key = :key", why=reason, key=team.key
-            )
+            self._store.query("UPDATE teams SET banned_for = :why WHERE key = :key", why=reason, key=team.key)
         return team
 
     def _holder(self, token_digest: str) -> Member:
-        rows = self._database.query(
+        rows = self._store.query(
             """SELECT revoked, members.name, teams.* FROM tokens JOIN members ON member = members.key
                JOIN teams ON team = teams.key WHERE digest = :digest""",
             digest=token_digest,
@@ -127,9 +119,9 @@ class Roster:
             role = "organises: give --organiser" if team.is_organiser else "competes, and cannot organise"
             raise InputError(f"{team.name} {role}.")
         token = f"kc_{secrets.token_hex(TOKEN_BYTES)}"
-        self._database.put("teams", **team._asdict())
-        self._database.put("members", key=key, name=name, team=team.key)
-        self._database.put("tokens", digest=_digest(token), member=key)
+        self._store.put("teams", **team._asdict())
+        self._store.put("members", key=key, name=name, team=team.key)
+        self._store.put("tokens", digest=_digest(token), member=key)
         return Invitation(name, team.name, token)
 
 

@@ -20,7 +20,6 @@ class Reason(IntEnum):
     TOKEN = 401
     FORBIDDEN = 403
     NOT_FOUND = 404
-    SIZE = 413
     LIMIT = 429
 
 

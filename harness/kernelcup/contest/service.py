@@ -1,17 +1,17 @@
 """What each visitor may do and see. Every route of a server comes through here."""
 
 import shutil
+from collections.abc import Sequence
 from datetime import datetime, timezone
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from kernelcup.api import Judge
-from kernelcup.contest.dispatch import Dispatcher
-from kernelcup.contest.messages import Boards, History, Overview, Status, StoredRun, Upload
+from kernelcup.contest.messages import Boards, History, Overview, Status, Upload
 from kernelcup.contest.roster import Member, Roster
 from kernelcup.contest.rules import Contest, Reason, Refusal, in_words
-from kernelcup.contest.tickets import ReachedLimit, Ticket, Tickets
+from kernelcup.contest.tickets import Dispatcher, ReachedLimit, Ticket, Tickets
 from kernelcup.formats.entries import entry_from_files
 from kernelcup.formats.statements import TaskStatement, statement_of
 from kernelcup.formats.uploads import checked_entry
@@ -19,14 +19,14 @@ from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Choices, Limits, Options
 from kernelcup.model.run import Run, Verdict
-from kernelcup.model.submission import NESTED_LEVELS, Submission, is_too_deep, moment, name_key, new_id
+from kernelcup.model.submission import NESTED_LEVELS, Submission, is_too_deep, moment, name_key
 from kernelcup.model.task import Task
 from kernelcup.results.contests import Phase, Schedule, record_rules, stored_rules, teams_by_name
-from kernelcup.results.counting import Exclusion
+from kernelcup.results.counting import Change, Exclusion, StoredRun
 from kernelcup.results.database import StoreUnusable
 from kernelcup.results.paging import page_of, read_cursor
 from kernelcup.results.scoreboard import Scoreboard
-from kernelcup.results.store import Change, NoSuchRun, Store, Summary
+from kernelcup.results.store import NoSuchRun, Store, Summary
 
 # This much of the disk is kept free for the runs of the submissions that are already queued.
 RESERVE_BYTES = 64 << 20
@@ -49,7 +49,7 @@ class Service:
     def check_disk(self) -> None:
         if shutil.disk_usage(self.store.path).free < RESERVE_BYTES:
             raise StoreUnusable(self.store.path, "the disk is full")
-        self.store.database.check_writable()
+        self.store.check_writable()
 
     def overview(self) -> Overview:
         return Overview(
@@ -97,7 +97,7 @@ class Service:
         )
 
     def submit(
-        self, member: Member, upload: Upload, received: str, left_out: list[str], submission_id: str | None
+        self, member: Member, upload: Upload, received: str, submission_id: str, left_out: Sequence[str] = ()
     ) -> Status:
         """Once this returns, the submission will be judged. One whose id is known is not queued again."""
         self.check_open(member, moment(received))
@@ -108,9 +108,7 @@ class Service:
         entry = replace(checked_entry(_with_main_file(upload.entry)), author=member.team.name)
         metadata = {key: value for key, value in upload.metadata.items() if key != "left_out"}
         metadata |= {"member": member.name} | ({"left_out": left_out} if left_out else {})
-        submission = Submission(
-            entry=entry, id=submission_id or new_id(), received=received, metadata=metadata
-        )
+        submission = Submission(entry=entry, id=submission_id, received=received, metadata=metadata)
         task = self._task_for(upload.task or entry.task_hint)
         self._check_choices(upload.choices)
         upload.choices.cases(task, self.capacity.on_gpu)
@@ -181,14 +179,13 @@ class Service:
         if viewer is None and not self.shows_sources():
             raise sign_in
         try:
-            run = self.store.load(id_prefix)
+            stored = self.scoreboard.counting.record(id_prefix)
         except NoSuchRun:
             raise Refusal(Reason.NOT_FOUND, f"No single run has an id like '{id_prefix[:20]}'.") from None
-        exclusion = self.scoreboard.counting.exclusion(run.id)
-        is_open = self.shows_sources() and run.ranked and not exclusion
-        if not is_open and not (viewer and (viewer.team.is_organiser or self.is_own(viewer, run))):
+        is_open = self.shows_sources() and stored.run.ranked and not stored.excluded
+        if not is_open and not (viewer and (viewer.team.is_organiser or self.is_own(viewer, stored.run))):
             raise Refusal(Reason.FORBIDDEN, "That run is another team's.") if viewer else sign_in
-        return StoredRun(run, self.store.withdrawal(run.id), exclusion)
+        return stored
 
     def is_own(self, member: Member, run: Run | Summary) -> bool:
         return self.scoreboard.team_name(run.author) == member.team.name
@@ -200,9 +197,7 @@ class Service:
         if not (member.team.is_organiser or self.is_own(member, run)):
             raise Refusal(Reason.FORBIDDEN, "That run is another team's.")
         self.check_change(member, run, change)
-        if change == "choose":
-            self.scoreboard.counting.check_choice(run)
-        self.store.change(run, change, reason)
+        self.scoreboard.counting.change(run, change, reason)
         return self.record(member, run.id)
 
     def check_change(self, member: Member, own: Run | Status, change: Change) -> None:
@@ -240,12 +235,11 @@ class Service:
     def _statuses(self, tickets: list[Ticket]) -> list[Status]:
         runs = self.latest_judgements([ticket.submission for ticket in tickets if ticket.run])
         excluded = self.scoreboard.counting.exclusions(run.id for run in runs.values())
-        withdrawn = self.store.withdrawn(ticket.submission for ticket in tickets)
         finalists = self.scoreboard.finalists() if runs and self.contest.file else {}
         chosen = self.scoreboard.kept("chosen", lambda: set(self.store.chosen()))
         statuses = []
         for ticket in tickets:
-            state: dict[str, object] = {"team": ticket.team_name, "withdrawn": ticket.submission in withdrawn}
+            state: dict[str, object] = {"team": ticket.team_name, "withdrawn": bool(ticket.withdrawn)}
             if run := runs.get(ticket.submission):
                 state |= {"state": "done", "run": run.id, "verdict": run.verdict, "score_us": run.score_us}
                 state |= {"device": run.device, "excluded": excluded.get(run.id)}

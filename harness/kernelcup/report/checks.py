@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernelcup.model.run import CaseResult, Run, Verdict
 from kernelcup.model.task import PASS, TRIAL, describe_params
 from kernelcup.report import text
-from kernelcup.report.html import templates
+from kernelcup.report.html import TEMPLATES
 from kernelcup.report.runs import SHOWN_OUTPUT_LINES, case_columns
 from kernelcup.report.scaling import pass_times, scaling_plot
 from kernelcup.report.terminal import Grid, Terminal, verdict_style
@@ -44,8 +44,7 @@ def check_text(run: Run) -> str:
 
 def check_html(run: Run) -> str:
     cases = _cases(run)
-    template = templates().get_template("check.html")
-    return template.render(
+    return TEMPLATES.get_template("check.html").render(
         title=_title(run),
         grid=_grid(cases) if cases else None,
         cases=cases,

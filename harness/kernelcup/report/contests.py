@@ -7,8 +7,8 @@ from kernelcup.report import text
 from kernelcup.report.boards import FORGEABLE
 from kernelcup.report.terminal import Grid, Terminal, verdict_style
 from kernelcup.results.contests import Phase
+from kernelcup.results.ranking import Standings
 from kernelcup.results.scoreboard import Copies
-from kernelcup.results.standings import Standings
 from kernelcup.results.store import Summary
 
 PHASE_NOTES = {

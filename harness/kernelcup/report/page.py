@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kernelcup.report.commits import histories
 from kernelcup.report.contests import phase_note
-from kernelcup.report.html import charts, macro, templates
+from kernelcup.report.html import TEMPLATES, charts, macro
 from kernelcup.results.ranking import Board, Row
 from kernelcup.results.scoreboard import Scoreboard
 
@@ -33,7 +33,7 @@ def render_page(
     scoreboard: Scoreboard, live: bool, top: int | None, with_sources: bool, with_standings: bool
 ) -> tuple[str, bool]:
     """Gives the page, and whether anything was left out to keep it small."""
-    environment, rules, results = templates(), scoreboard.rules, scoreboard.results(live)
+    rules, results = scoreboard.rules, scoreboard.results(live)
     boards, notices = results.boards, scoreboard.notices(live)
     are_sources_public = rules is None or (rules.public_sources and scoreboard.phase().is_over)
     shown = boards if top else boards[:MOST_BOARDS]
@@ -51,7 +51,7 @@ def render_page(
         return True
 
     for section in sections:
-        if fits(drawn := charts(environment, scoreboard, results, section.board)):
+        if fits(drawn := charts(scoreboard, results, section.board)):
             section.charts = drawn
     # Every board's leader comes before any runner-up.
     entries = [(place, section, row) for section in sections for place, row in enumerate(section.rows)]
@@ -60,14 +60,14 @@ def render_page(
         if with_sources and (live or are_sources_public):
             run = scoreboard.store.load(row.id)
             colour_left -= sum(map(len, run.entry.files.values()))
-            if fits(source := macro(environment, "boards.html", "source", run, row.author, colour_left >= 0)):
+            if fits(source := macro(TEMPLATES, "boards.html", "source", run, row.author, colour_left >= 0)):
                 section.sources.append(source)
     judged_commits = histories(scoreboard.store.by_commit(scoreboard.task)) if rules is None else []
-    drawn_histories = (macro(environment, "commits.html", "history", found) for found in judged_commits)
+    drawn_histories = (macro(TEMPLATES, "commits.html", "history", found) for found in judged_commits)
     fitting_histories = list(filter(fits, drawn_histories))
     standings = results.standings if rules and with_standings else None
     teams = standings.rows[: max(top or 0, STANDINGS_ROWS)] if standings else []
-    html = environment.get_template("report.html").render(
+    html = TEMPLATES.get_template("report.html").render(
         rules=rules,
         phase=results.phase,
         phase_notes=phase_note(results.phase, notices, live),

@@ -10,7 +10,7 @@ from kernelcup.model.run import CaseResult, Run
 from kernelcup.model.task import PASS, Params, describe_params
 from kernelcup.report import text
 from kernelcup.report.charts import LogAxis, Mark
-from kernelcup.report.html import templates
+from kernelcup.report.html import TEMPLATES
 from kernelcup.results.every_case import forward_of
 
 MOST_PANELS = 24
@@ -73,7 +73,7 @@ def scaling_plot(run: Run, size: str | None = None) -> Plot | None:
     panels = [_panel(title, key, group, run) for title, group in list(groups.items())[:MOST_PANELS]]
     if not (drawn := [panel for panel in panels if panel]):
         return None
-    template = templates().get_template("scaling.svg")
+    template = TEMPLATES.get_template("scaling.svg")
     return Plot(template.render(panels=drawn, key=key, names=[text.name(run.name), text.name(run.task)]))
 
 

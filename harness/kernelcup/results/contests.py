@@ -10,7 +10,6 @@ from msgspec import Meta, Struct
 
 from kernelcup.model.python import StrEnum
 from kernelcup.model.submission import moment
-from kernelcup.results.database import as_text
 from kernelcup.results.store import Store, Summary
 
 Time = Annotated[datetime, Meta(tz=True)]
@@ -73,8 +72,8 @@ class PublishedFinal(NamedTuple):
 
 
 def stored_rules(store: Store) -> Rules | None:
-    for (document,) in store.database.query("SELECT rules FROM contests ORDER BY number DESC LIMIT 1"):
-        with store.database.naming_errors():
+    for (document,) in store.query("SELECT rules FROM contests ORDER BY number DESC LIMIT 1"):
+        with store.naming_errors():
             rules: Rules | None = msgspec.json.decode(document, type=Rules | None)
             return rules
     return None
@@ -82,13 +81,12 @@ def stored_rules(store: Store) -> Rules | None:
 
 def record_rules(store: Store, rules: Rules | None, file: Path | None = None) -> None:
     """From now on every command that reads the store follows these rules, and hides the file from entries."""
-    with store.database.transaction():
-        store.database.put("contests", rules=as_text(rules), file=file and os.fsencode(file.resolve()))
+    store.put("contests", rules=rules or "null", file=file and os.fsencode(file.resolve()))
 
 
 def teams_by_name(store: Store) -> dict[str, Team]:
     """Gives each team under the key of its own name and of each member's."""
-    return {key: Team(*team) for key, *team in store.database.query("SELECT * FROM names")}
+    return {key: Team(*team) for key, *team in store.query("SELECT * FROM names")}
 
 
 def published_final(store: Store, rules: Rules) -> PublishedFinal | None:
@@ -97,7 +95,7 @@ def published_final(store: Store, rules: Rules) -> PublishedFinal | None:
     Such a final came after the deadline, and has an entry that was sent to one of the tasks since the start.
     """
     query = "SELECT number, published, runs FROM finals WHERE contest = :name ORDER BY number DESC"
-    for number, published, run_ids in store.database.query(query, name=rules.name):
+    for number, published, run_ids in store.query(query, name=rules.name):
         runs, deadline = store.summaries(msgspec.json.decode(run_ids)), rules.schedule.deadline
         if (deadline is None or deadline <= moment(published)) and any(
             run.task in rules.final_versions

@@ -1,17 +1,19 @@
 """Which runs count? Every board, standing, page, export and final gets its answer from `EXCLUSION`."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
+from msgspec import Struct
 from typing_extensions import Self
 
 from kernelcup.model.errors import InputError
 from kernelcup.model.python import StrEnum
-from kernelcup.model.run import Run, Verdict
+from kernelcup.model.run import Run, Verdict, Withdrawal
 from kernelcup.model.submission import name_key
 from kernelcup.results.contests import Rules, Schedule, published_final
-from kernelcup.results.database import as_text
 from kernelcup.results.store import REJUDGEABLE, Store, Summary
+
+Change = Literal["choose", "unchoose", "withdraw", "reinstate"]
 
 
 class Exclusion(StrEnum):
@@ -39,6 +41,13 @@ class Exclusion(StrEnum):
     def is_lasting(self) -> bool:
         """Tells whether it holds for the whole submission, so that no new judgement would count either."""
         return self not in (Exclusion.EARLIER_FINAL, Exclusion.OUTDATED, Exclusion.REJUDGED)
+
+
+class StoredRun(Struct, frozen=True):
+    run: Run
+    withdrawn: Withdrawal | None
+    excluded: Exclusion | None = None
+    """Why the run does not count."""
 
 
 _JUDGEMENTS = ", ".join(f"'{verdict}'" for verdict in Verdict if verdict.is_judgement)
@@ -80,7 +89,7 @@ class Counting:
         self._values = {
             "with_teams": with_teams,
             "has_rules": rules is not None,
-            "versions": as_text(rules.versions if rules else {}),
+            "versions": rules.versions if rules else {},
             "start_s": schedule.start and schedule.start.timestamp(),
             "deadline_s": schedule.deadline and schedule.deadline.timestamp(),
             "final": self.final and self.final.number,
@@ -88,15 +97,14 @@ class Counting:
 
     def query(self, query: str, **values: object) -> list[Any]:
         """Runs a query that uses `EXCLUSION` or `COUNTS`."""
-        return self._store.database.query(query, **self._values, **values)
+        return self._store.query(query, **self._values, **values)
 
     def summaries(self, where: str, **values: object) -> list[Summary]:
         return self._store.select(where, **self._values, **values)
 
     def exclusions(self, run_ids: Iterable[str]) -> dict[str, Exclusion]:
         """Gives the reason for each of these runs that does not count."""
-        query = f"SELECT id, {EXCLUSION} FROM runs WHERE id IN (SELECT value FROM json_each(:ids))"
-        rows = self.query(query, ids=as_text(list(run_ids)))
+        rows = self.query(f"SELECT id, {EXCLUSION} FROM runs WHERE id IN :ids", ids=list(run_ids))
         return {run_id: Exclusion(word) for run_id, word in rows if word}  # type: ignore[call-arg]
 
     def exclusion(self, run_id: str) -> Exclusion | None:
@@ -104,14 +112,31 @@ class Counting:
 
     def of_submissions(self, submission_ids: Iterable[str]) -> list[Summary]:
         """Lists the ranked runs of these submissions that count, on the public cases."""
-        where = f"submission IN (SELECT value FROM json_each(:ids)) AND +{COUNTS}"
-        return self.summaries(where, ids=as_text(list(submission_ids)))
+        return self.summaries(f"submission IN :ids AND +{COUNTS}", ids=list(submission_ids))
 
-    def check_choice(self, run: Run) -> None:
-        if not self.of_submissions([run.submission]):
-            exclusion = self.exclusion(run.id)
-            reason = exclusion.reason if exclusion else "it is not ranked"
-            raise InputError(f"That run cannot go to the final, because {reason}.")
+    def record(self, id_prefix: str) -> StoredRun:
+        run = self._store.load(id_prefix)
+        return StoredRun(run, self._store.withdrawal(run.submission), self.exclusion(run.id))
+
+    def change(self, run: Run, change: Change, reason: str) -> None:
+        """Applies to the run's submission what a user has asked for. A choice replaces the team's last."""
+        store, submission = self._store, run.submission
+        if change == "withdraw":
+            store.withdraw(submission, reason)
+        elif change == "reinstate":
+            store.reinstate(submission)
+        elif change == "unchoose":
+            if not store.write(
+                "DELETE FROM chosen_entries WHERE submission = :id RETURNING 1", id=submission
+            ):
+                raise InputError("That submission was not chosen for the final.")
+        elif self.of_submissions([submission]):
+            team = "coalesce((SELECT team FROM members WHERE key = :author), :author)"
+            query = f"REPLACE INTO chosen_entries VALUES ({team}, :task, :id)"
+            store.write(query, author=name_key(run.author), task=run.task, id=submission)
+        else:
+            why = exclusion.reason if (exclusion := self.exclusion(run.id)) else "it is not ranked"
+            raise InputError(f"That run cannot go to the final, because {why}.")
 
     def unjudged(self) -> list[Summary]:
         """Gives a run of each submission that might count, but has no judgement by the present version.

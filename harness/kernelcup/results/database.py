@@ -3,13 +3,16 @@
 import contextlib
 import logging
 import os
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from typing_extensions import Self
 
 from kernelcup.model.errors import InputError
 from kernelcup.model.submission import moment, name_key, new_id
@@ -66,9 +69,9 @@ class StoreUnusable(InputError):
 
 
 class Database:
-    def __init__(self, path: Path, writing: bool) -> None:
-        """A database that is only read is neither created nor migrated on the disk."""
-        self._path = path
+    def __init__(self, path: Path, writing: bool = False) -> None:
+        """A database that is only read need not exist, and is neither created nor migrated on the disk."""
+        self.path = path
         self._lock = threading.RLock()
         self._writer: int | None = None
         self._idle_readers: list[sqlite3.Connection] | None = None
@@ -90,6 +93,12 @@ class Database:
                 self.close()
                 raise
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def close(self) -> None:
         with self._lock:
             readers, self._idle_readers = self._idle_readers, None
@@ -107,13 +116,19 @@ class Database:
         self._idle_readers = []
 
     def query(self, query: str, **values: object) -> list[Any]:
+        """A time is given to SQLite as text, and a collection as JSON, which `IN :name` looks through."""
+        query = re.sub(r" IN (:\w+)", r" IN (SELECT value FROM json_each(\1))", query)
         with self.naming_errors(), self._own_connection() as connection:
-            return connection.execute(query, values).fetchall()
+            return connection.execute(query, {name: _bound(values[name]) for name in values}).fetchall()
+
+    def write(self, query: str, **values: object) -> list[Any]:
+        with self.transaction():
+            return self.query(query, **values)
 
     def put(self, table: str, **row: object) -> None:
         """Inserts the row, unless the table has its key already."""
         columns, values = ", ".join(row), ", ".join(f":{column}" for column in row)
-        self.query(f"INSERT INTO {table} ({columns}) VALUES ({values}) ON CONFLICT DO NOTHING", **row)
+        self.write(f"INSERT INTO {table} ({columns}) VALUES ({values}) ON CONFLICT DO NOTHING", **row)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -136,8 +151,7 @@ class Database:
     def check_writable(self) -> None:
         """Raises if a write has failed, and one still does."""
         if self._has_failed:
-            with self.transaction():
-                self.query("UPDATE edits SET count = count + 1")
+            self.write("UPDATE edits SET count = count + 1")
             self._has_failed = False
 
     @contextlib.contextmanager
@@ -145,9 +159,9 @@ class Database:
         try:
             yield
         except (sqlite3.OperationalError, sqlite3.ProgrammingError, OSError) as error:
-            raise StoreUnusable(self._path, str(error)) from None
+            raise StoreUnusable(self.path, str(error)) from None
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            raise InputError(f"The store {self._path} is damaged ({error}). It was left untouched.") from None
+            raise InputError(f"The store {self.path} is damaged ({error}). It was left untouched.") from None
 
     @contextlib.contextmanager
     def _own_connection(self) -> Iterator[sqlite3.Connection]:
@@ -158,7 +172,7 @@ class Database:
         try:
             reader = idle.pop()
         except IndexError:
-            reader = _connect(self._path.absolute())
+            reader = _connect(self.path.absolute())
         try:
             yield reader
         finally:
@@ -189,11 +203,11 @@ class Database:
         )
         if owner != APPLICATION_ID and (owner or tables):
             raise InputError(
-                f"{self._path} is another program's database, not a store. It was left untouched."
+                f"{self.path} is another program's database, not a store. It was left untouched."
             )
         if version > len(schema.MIGRATIONS):
             raise InputError(
-                f"The store {self._path} is from a newer kernelcup (format {version}; this one knows "
+                f"The store {self.path} is from a newer kernelcup (format {version}; this one knows "
                 f"{len(schema.MIGRATIONS)}). It was left untouched: upgrade to open it."
             )
         return int(version)
@@ -203,11 +217,12 @@ def _connect(location: Path | str) -> sqlite3.Connection:
     connection = sqlite3.connect(location, timeout=BUSY_S, isolation_level=None, check_same_thread=False)
     connection.create_function("name_key", 1, name_key, deterministic=True)
     connection.create_function("seconds", 1, lambda time: moment(time).timestamp())
-    connection.create_function(
-        "migrate_run", 1, lambda document: as_text(migrate_run(msgspec.json.decode(document)))
-    )
+    connection.create_function("migrate_run", 1, lambda run: _bound(migrate_run(msgspec.json.decode(run))))
     return connection
 
 
-def as_text(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+def _bound(value: object) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="microseconds")
+    is_collection = isinstance(value, list | set | dict | msgspec.Struct)
+    return msgspec.json.encode(value).decode() if is_collection else value

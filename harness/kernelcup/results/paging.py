@@ -55,9 +55,7 @@ def page_of(
     if len(rows) <= size:
         return replace(board, rows=rows), None
     last = rows[size - 1]
-    head = (
-        after.head if after and after.head.rank == last.rank else next(r for r in rows if r.rank == last.rank)
-    )
+    head = next(row for row in ([after.head, *rows] if after else rows) if row.rank == last.rank)
     place = last.score_us, moment(last.created).timestamp(), last.id
     return replace(board, rows=rows[:size]), Cursor(board.key, skipped + size, head, place)
 
@@ -68,11 +66,11 @@ def _every_run(
     is_frozen = not live and scoreboard.phase() is Phase.FROZEN
     freeze = scoreboard.rules.schedule.freeze if is_frozen and scoreboard.rules else None
     runs = scoreboard.counting.summaries(
-        f"""(task, task_version, device, timing_method) = (:task, :version, :device, :method)
+        f"""(task, task_version, device, timing_method) = (:task, :task_version, :device, :timing_method)
             AND (score_us, received_s, id) > (:score_us, :received_s, :id)
             AND (:freeze_s IS NULL OR received_s < :freeze_s) AND {COUNTS}
             ORDER BY score_us, received_s, id LIMIT :size""",
-        **dict(zip(("task", "version", "device", "method"), board.key, strict=True)),
+        **board.key._asdict(),
         **dict(zip(("score_us", "received_s", "id"), after.last if after else (0, 0, ""), strict=True)),
         freeze_s=freeze and freeze.timestamp(),
         size=size,

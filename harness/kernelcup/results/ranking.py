@@ -1,19 +1,23 @@
-"""Boards: who stands where, and who cannot be told apart."""
+"""Boards, which say who stands where and who cannot be told apart, and the points that add them up."""
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from kernelcup.model.statistics import lasting_error_us
+from kernelcup.results.contests import Phase, Rules
 from kernelcup.results.store import BoardKey, Store, Summary
 
 Item = TypeVar("Item")
 
 # Earlier releases had these timers, which ran in the entry's own process.
 FORGEABLE_METHODS = ("cupti", "events")
+# Sums of the same points in another order differ in their last bits.
+POINT_DECIMALS = 9
 
 
 class Row(Struct, frozen=True, kw_only=True):
@@ -45,31 +49,79 @@ class Board(Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> BoardKey:
-        return self.task, self.task_version, self.device, self.timing_method
+        return BoardKey(self.task, self.task_version, self.device, self.timing_method)
 
 
-def rank(store: Store, runs: Iterable[Summary], final: bool = False) -> list[Board]:
-    """Orders the boards by task, and a task's most recently changed board first."""
-    runs_by_board: defaultdict[BoardKey, list[Summary]] = defaultdict(list)
-    for run in runs:
-        runs_by_board[run.board].append(run)
-    boards = [
-        Board(
-            task=name,
-            task_version=version,
-            device=device,
-            timing_method=method,
-            rows=(rows := ranked_rows(quickest_first(own), method)),
-            forgeable=method in FORGEABLE_METHODS,
-            not_replayed=store.clock_cause(rows[0].id) if method == "clock" else None,
-            final=final,
-        )
-        for (name, version, device, method), own in runs_by_board.items()
-    ]
-    boards.sort(
-        key=lambda board: (max(run.created for run in runs_by_board[board.key]), board.key), reverse=True
+class TaskPoints(Struct, frozen=True):
+    points: float
+    score_us: float
+
+
+class Standing(Struct, frozen=True):
+    rank: int | None
+    """Nobody has a rank where nobody has a point."""
+    team: str
+    points: float
+    tasks: dict[str, TaskPoints]
+
+
+class Standings(Struct, frozen=True, kw_only=True):
+    contest: str
+    phase: Phase
+    tasks: list[str]
+    rows: list[Standing]
+    forgeable: bool
+    teams: int
+    """How many rows there are in all. A server gives them a page at a time."""
+    notices: list[str] = []
+    """What a reader must know before trusting them, such as that the final is out of date."""
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    """Results never change, so whatever is drawn from them can be kept for as long as they are current."""
+
+    boards: list[Board]
+    """The boards come in the contest's order of tasks."""
+    scoring: dict[str, Board]
+    """For each task, the board that gives its points."""
+    records: dict[BoardKey, list[Row]]
+    """For each board, the rows that led it in turn, oldest first."""
+    standings: Standings
+
+    @property
+    def phase(self) -> Phase:
+        return self.standings.phase
+
+
+def results_of(store: Store, rules: Rules | None, phase: Phase, runs: list[Summary]) -> Results:
+    """Ranks runs that count, whose authors are teams. A team with no ranked run gets no points."""
+    ranked = quickest_first(run for run in runs if run.ranked)
+    bests = _by_board({(run.board, run.author): run for run in reversed(ranked)}.values())
+    # Of a task's boards the most recently changed comes first, unless in a contest another has more teams.
+    keys = sorted(bests, key=lambda key: (max(run.created for run in bests[key]), key), reverse=True)
+    boards = [_board(store, key, bests[key], phase) for key in keys]
+    order = list(rules.versions) if rules else []
+    boards.sort(key=lambda board: (order.index(board.task), -len(board.rows)) if rules else board.task)
+    scoring: dict[str, Board] = {}
+    teams: dict[str, dict[str, TaskPoints]] = {run.author: {} for run in runs}
+    for board in boards:
+        if scoring.setdefault(board.task, board) is board:
+            best_us = board.rows[0].score_us
+            for row in board.rows:
+                teams[row.author][board.task] = TaskPoints(best_us / row.score_us, row.score_us)
+    shows_every_task = rules and rules.final_versions and phase is not Phase.UPCOMING
+    standings = Standings(
+        contest=rules.name if rules else "",
+        phase=phase,
+        tasks=order if shows_every_task else list(scoring),
+        rows=_ranked_teams(teams),
+        forgeable=any(board.forgeable for board in scoring.values()),
+        teams=len(teams),
     )
-    return sorted(boards, key=lambda board: board.task)
+    held = _by_board(improvements((run.board, run.received, run) for run in ranked))
+    records = {key: ranked_rows(own, key.timing_method)[::-1] for key, own in held.items()}
+    return Results(boards, scoring, records, standings)
 
 
 def quickest_first(runs: Iterable[Summary]) -> list[Summary]:
@@ -114,4 +166,34 @@ def ranked_rows(
         )
         rows.append(row)
         leader, head = leader or row, head if is_tied else row
+    return rows
+
+
+def _by_board(runs: Iterable[Summary]) -> dict[BoardKey, list[Summary]]:
+    grouped = defaultdict(list)
+    for run in quickest_first(runs):
+        grouped[run.board].append(run)
+    return grouped
+
+
+def _board(store: Store, key: BoardKey, quickest: list[Summary], phase: Phase) -> Board:
+    return Board(
+        **key._asdict(),
+        rows=ranked_rows(quickest, key.timing_method),
+        forgeable=key.timing_method in FORGEABLE_METHODS,
+        not_replayed=store.clock_cause(quickest[0].id) if key.timing_method == "clock" else None,
+        final=phase is Phase.FINAL,
+    )
+
+
+def _ranked_teams(teams: dict[str, dict[str, TaskPoints]]) -> list[Standing]:
+    totals = {
+        team: round(sum((task.points for task in tasks.values()), 0.0), POINT_DECIMALS)
+        for team, tasks in teams.items()
+    }
+    rows: list[Standing] = []
+    for position, team in enumerate(sorted(totals, key=lambda team: (-totals[team], team)), 1):
+        is_tied = rows and rows[-1].points == totals[team]
+        place = rows[-1].rank if is_tied else position if rows or totals[team] else None
+        rows.append(Standing(place, team, totals[team], teams[team]))
     return rows

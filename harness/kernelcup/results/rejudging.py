@@ -18,7 +18,7 @@ def share_judgement(store: Store, run: Run, began: str) -> None:
         is_same_board = not other.ranked or other.timing_method == run.environment.timing_method
         return other.created >= run.created or (run.created < began and is_same_board)
 
-    with store.database.transaction():
+    with store.transaction():
         twins = store.twins(run)
         current = {other.submission for other in twins if is_current(other)}
         for submission, run_id in {

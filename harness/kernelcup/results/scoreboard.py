@@ -13,9 +13,7 @@ from msgspec.structs import replace
 from kernelcup.model.submission import name_key
 from kernelcup.results.contests import Phase, PublishedFinal, Rules, Schedule, Team, teams_by_name
 from kernelcup.results.counting import COUNTS, EXCLUSION, Counting
-from kernelcup.results.database import as_text
-from kernelcup.results.ranking import improvements, quickest_first
-from kernelcup.results.standings import Results, Standings, results_of
+from kernelcup.results.ranking import Results, Standings, improvements, quickest_first, results_of
 from kernelcup.results.store import Store, Summary
 
 Answer = TypeVar("Answer")
@@ -126,10 +124,10 @@ class Scoreboard:
 
     def copies(self, given: Iterable[str]) -> list[Copies]:
         """`given` are the digests of starters and baselines, which are no copies since everyone has them."""
-        shared = "SELECT digest FROM runs GROUP BY digest HAVING count(*) > 1"
-        where = f"""digest IN ({shared} EXCEPT SELECT value FROM json_each(:given)) AND +ranked
+        shared = "SELECT digest FROM runs GROUP BY digest HAVING count(*) > 1 AND digest NOT IN :given"
+        where = f"""digest IN ({shared}) AND +ranked
             AND id NOT IN (SELECT run FROM final_runs) AND coalesce({EXCLUSION}, 'banned') = 'banned'"""
-        runs = self.counting.summaries(f"{where} ORDER BY received_s", given=as_text(list(given)))
+        runs = self.counting.summaries(f"{where} ORDER BY received_s", given=list(given))
         senders: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for run in self.under_team_names(runs):
             senders[run.task, run.digest].setdefault(run.author, run.id)
@@ -172,9 +170,7 @@ class Scoreboard:
         query = """SELECT count(*) FROM tickets INDEXED BY unjudged JOIN teams ON team = key
             WHERE run IS NULL AND mode = 'leaderboard' AND banned_for IS NULL AND NOT is_organiser
             AND received < :end AND submission NOT IN (SELECT submission FROM withdrawn)"""
-        if end and (
-            count := self.store.database.query(query, end=end.isoformat(timespec="microseconds"))[0][0]
-        ):
+        if end and (count := self.store.query(query, end=end)[0][0]):
             entries = "1 entry" if count == 1 else f"{count:,} entries"
             event = "freeze" if phase is Phase.FROZEN else "deadline"
             return [f"The boards may still change: the queue holds {entries} from before the {event}."]
@@ -202,17 +198,17 @@ class Scoreboard:
         return notices
 
     def _catch_up(self) -> None:
-        database, known = self.store.database, self._revision
-        if (latest := Revision(*database.query(f"SELECT count, {_LAST_ROWS} FROM edits")[0])) == known:
+        store, known = self.store, self._revision
+        if (latest := Revision(*store.query(f"SELECT count, {_LAST_ROWS} FROM edits")[0])) == known:
             return
         # If a query fails on the way, the next call must read everything again.
         self._revision = None
-        authors = known and {key for (key,) in database.query(_CHANGED_AUTHORS, **known._asdict())}
+        authors = known and {key for (key,) in store.query(_CHANGED_AUTHORS, **known._asdict())}
         if not known or latest.edits != known.edits:
             self._counting = Counting(self.store, self.rules, self._with_teams)
             teams = teams_by_name(self.store) if self._with_teams else {}
             invited = {
-                key for (key,) in database.query("SELECT key FROM members UNION SELECT team FROM members")
+                key for (key,) in store.query("SELECT key FROM members UNION SELECT team FROM members")
             }
             is_by_invitation = any(not team.is_organiser for key, team in teams.items() if key in invited)
             if authors is None or is_by_invitation != self._is_by_invitation:
@@ -229,9 +225,8 @@ class Scoreboard:
         """Reads these authors' runs again, or everyone's, and tells whether a board may have changed."""
         # Most runs count, so it is far quicker to find the improvements first and ask about those alone.
         candidates = self._improving(authors, "TRUE")
-        where = f"id IN (SELECT value FROM json_each(:ids)) AND NOT (+{COUNTS})"
-        query = f"SELECT author_key FROM runs WHERE {where}"
-        doubtful = {key for (key,) in self._counting.query(query, ids=as_text(candidates))}
+        query = f"SELECT author_key FROM runs WHERE id IN :ids AND NOT (+{COUNTS})"
+        doubtful = {key for (key,) in self._counting.query(query, ids=candidates)}
         runs = [run for run in self.store.summaries(candidates) if name_key(run.author) not in doubtful]
         runs += self.store.summaries(self._improving(doubtful, COUNTS))
         found = {key: list[Summary]() for key in (self._improvements if authors is None else authors)}
@@ -243,13 +238,13 @@ class Scoreboard:
 
     def _improving(self, authors: set[str] | None, condition: str) -> list[str]:
         """Finds, among the ranked runs that meet a condition, those that once were their author's best."""
-        which = "TRUE" if authors is None else "author_key IN (SELECT value FROM json_each(:authors))"
+        which = "TRUE" if authors is None else "author_key IN :authors"
         rows = self._counting.query(
             f"""SELECT json_array(author_key, task, task_version, device, timing_method), received_s, id
                 FROM runs INDEXED BY ranked_by_author WHERE ranked AND {which} AND {condition}
                 AND (:task IS NULL OR task = :task COLLATE NOCASE)
                 ORDER BY author_key, score_us, received_s""",
-            authors=as_text(authors),
+            authors=authors,
             task=self.task,
         )
         return list(improvements(rows))

@@ -8,12 +8,10 @@ from msgspec import Struct
 
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run, Withdrawal
-from kernelcup.model.submission import now
 from kernelcup.results import early_runs
 from kernelcup.results.contests import Rules, Team, Time, record_rules, stored_rules
 from kernelcup.results.counting import Counting, Exclusion
-from kernelcup.results.database import as_text
-from kernelcup.results.store import Store
+from kernelcup.results.store import Store, Summary
 
 
 class ExportedContest(Struct, frozen=True):
@@ -44,26 +42,26 @@ class Imported(NamedTuple):
 
 def counted_runs(store: Store, task: str | None) -> Iterator[Run]:
     """Gives the runs that count, oldest first. Unranked and rejected ones are among them."""
-    return (store.load(run_id) for run_id, exclusion in _oldest_first(store, task) if not exclusion)
+    return (store.load(run.id) for run, exclusion in _oldest_first(store, task) if not exclusion)
 
 
 def export_lines(store: Store, task: str | None) -> Iterator[dict[str, Any]]:
     contest = _contest_of(store)
     first = {"contest": contest} if contest.rules or contest.teams or contest.chosen_entries else {}
-    for run_id, exclusion in _oldest_first(store, task):
-        additions = {"withdrawn": store.withdrawal(run_id), "excluded": exclusion}
-        yield msgspec.to_builtins(store.load(run_id)) | additions | first
+    for run, exclusion in _oldest_first(store, task):
+        additions = {"withdrawn": store.withdrawal(run.submission), "excluded": exclusion}
+        yield msgspec.to_builtins(store.load(run.id)) | additions | first
         first = {}
 
 
 def import_lines(store: Store, lines: Iterable[tuple[Run, Additions]], runs_only: bool) -> Imported:
     """An empty store becomes the export's contest. In any other, what did not count arrives withdrawn."""
-    database, added, known = store.database, 0, 0
+    added = known = 0
     contests: list[ExportedContest] = []
     excluded: list[tuple[str, Exclusion]] = []
-    with database.transaction():
+    with store.transaction():
         is_empty = not (
-            database.query("SELECT 1 FROM runs UNION ALL SELECT 1 FROM teams LIMIT 1") or stored_rules(store)
+            store.query("SELECT 1 FROM runs UNION ALL SELECT 1 FROM teams LIMIT 1") or stored_rules(store)
         )
         for run, additions in lines:
             is_new = store.add([(run, additions.withdrawn)])
@@ -78,25 +76,23 @@ def import_lines(store: Store, lines: Iterable[tuple[Run, Additions]], runs_only
             excluded = []
         for submission, exclusion in dict(excluded).items():
             reason = f"It did not count in the store that it came from, because {exclusion.reason}."
-            if not store.withdrawn([submission]):
-                database.put("withdrawals", submission=submission, reason=reason, created=now())
+            if not store.withdrawal(submission):
+                store.withdraw(submission, reason)
         for statement in early_runs.MARK_SUBMISSIONS:
-            database.query(statement)
+            store.query(statement)
     return Imported(added, known, len(excluded), has_adopted)
 
 
-def _oldest_first(store: Store, task: str | None) -> Iterator[tuple[str, Exclusion | None]]:
-    run_ids = [run.id for run in reversed(store.history(task))]
-    excluded = Counting(store, stored_rules(store)).exclusions(run_ids)
-    return ((run_id, excluded.get(run_id)) for run_id in run_ids)
+def _oldest_first(store: Store, task: str | None) -> Iterator[tuple[Summary, Exclusion | None]]:
+    runs = store.history(task)
+    excluded = Counting(store, stored_rules(store)).exclusions(run.id for run in runs)
+    return ((run, excluded.get(run.id)) for run in reversed(runs))
 
 
 def _contest_of(store: Store) -> ExportedContest:
     tables = ("teams", "members", "chosen_entries")
-    teams, members, chosen = (
-        store.database.query(f"SELECT * FROM {table} ORDER BY rowid") for table in tables
-    )
-    rows = store.database.query("SELECT contest, published, runs FROM finals ORDER BY number")
+    teams, members, chosen = (store.query(f"SELECT * FROM {table} ORDER BY rowid") for table in tables)
+    rows = store.query("SELECT contest, published, runs FROM finals ORDER BY number")
     finals = [(name, published, msgspec.json.decode(runs)) for name, published, runs in rows]
     return ExportedContest(stored_rules(store), teams, members, chosen, finals)
 
@@ -106,11 +102,10 @@ def _adopt(store: Store, contest: ExportedContest) -> None:
         raise InputError("The export's contest has other tasks in its final than on its boards.")
     record_rules(store, rules)
     for team in contest.teams:
-        store.database.put("teams", **team._asdict())
+        store.put("teams", **team._asdict())
     for key, name, team_key in contest.members:
-        store.database.put("members", key=key, name=name, team=team_key)
+        store.put("members", key=key, name=name, team=team_key)
     for team_key, task, submission in contest.chosen_entries:
-        store.database.put("chosen_entries", team=team_key, task=task, submission=submission)
-    for name, time, runs in contest.finals:
-        published = time.isoformat(timespec="microseconds")
-        store.database.put("finals", contest=name, published=published, runs=as_text(runs))
+        store.put("chosen_entries", team=team_key, task=task, submission=submission)
+    for name, published, runs in contest.finals:
+        store.put("finals", contest=name, published=published, runs=runs)

@@ -14,7 +14,6 @@ from kernelcup.model.errors import InputError
 from kernelcup.results.database import StoreUnusable
 from kernelcup.server import popcorn, routes, site
 from kernelcup.server.exchanges import Safeguards, as_json
-from kernelcup.server.pages import Pages
 
 INSUFFICIENT_STORAGE = 507
 
@@ -25,7 +24,7 @@ def make_app(service: Service) -> FastAPI:
     app.mount(
         "/assets", StaticFiles(packages=[("kernelcup.server", "static"), ("kernelcup.report", "static")])
     )
-    app.state.service, app.state.pages = service, Pages(service)
+    app.state.service = service
     app.add_middleware(Safeguards)
     # The routes of popcorn-cli come last, since one of them takes any path of three parts.
     for router in (routes.router, site.router, popcorn.router):

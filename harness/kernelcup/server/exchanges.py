@@ -1,24 +1,28 @@
-"""What the three kinds of route share: reading a request within limits, and answering it."""
+"""What all routes share: reading a request within limits, and answering it."""
 
 import hashlib
 from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar, cast
 
 import anyio
 import msgspec
 from fastapi import Request, Response
 from starlette.datastructures import FormData, Headers, MutableHeaders, UploadFile
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelcup.contest.messages import Status, Upload
 from kernelcup.contest.roster import Member
-from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.contest.service import Service
 from kernelcup.formats.uploads import MAX_UPLOAD_BYTES, read_upload
 from kernelcup.model.entry import Entry, digest_of
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.options import Choices
 from kernelcup.model.run import Mode
-from kernelcup.model.submission import now
+from kernelcup.model.submission import new_id, now
+
+Body = TypeVar("Body")
 
 NAMED_FILES = 20
 HEADERS = {
@@ -74,25 +78,21 @@ def as_json(value: object, code: int = 200) -> Response:
     return Response(content, code, media_type="application/json")
 
 
+def decoded(body: bytes, kind: type[Body], encoding: ModuleType = msgspec.json, strict: bool = True) -> Body:
+    try:
+        return cast(Body, encoding.decode(body, type=kind, strict=strict))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"The request cannot be read: {error}.") from None
+
+
 def token_holder(request: Request) -> Member | None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     return service_of(request).roster.member(token) if scheme.lower() == "bearer" else None
 
 
-async def submit(
-    request: Request, member: Member, read: Callable[[list[str]], Upload], submission_id: str | None = None
-) -> Status:
-    """Call this once a request has arrived whole, which is its time of receipt however busy the server is.
-
-    `read` adds to the list that it is given the names of any files that it leaves out.
-    """
-
-    def queue(received: str) -> Status:
-        left_out: list[str] = []
-        upload = read(left_out)
-        return service_of(request).submit(member, upload, received, _abridged(left_out), submission_id)
-
-    return await anyio.to_thread.run_sync(queue, now(), limiter=_UPLOADS)
+async def in_turn(submit: Callable[[str], Status]) -> Status:
+    """Call this once a request has arrived whole. `submit` gets that time, however busy the server is."""
+    return await anyio.to_thread.run_sync(submit, now(), limiter=_UPLOADS)
 
 
 async def submit_file(
@@ -109,26 +109,26 @@ async def submit_file(
     if (word := mode.lower()) not in list(Mode):
         raise InputError(f"There is no mode '{mode[:20]}'.{suggestion(word[:20], list(Mode))}")
     name, content = file.filename, await file.read()
+    digest = digest_of([once or new_id(), name, word, hashlib.sha256(content).hexdigest()])
 
-    def read(left_out: list[str]) -> Upload:
+    def submit(received: str) -> Status:
+        left_out: list[str] = []
         try:
             entry = read_upload(name, content, left_out.append)
         except InputError as error:
-            raise (
-                InputError(f"{error} Left out: {', '.join(_abridged(left_out))}.") if left_out else error
-            ) from None
-        return Upload(entry=entry, task=task_for(entry), choices=Choices(mode=Mode(word)))
+            names = ", ".join(_abridged(left_out))
+            raise (InputError(f"{error} Left out: {names}.") if left_out else error) from None
+        upload = Upload(entry=entry, task=task_for(entry), choices=Choices(mode=Mode(word)))
+        return service_of(request).submit(member, upload, received, digest[:16], _abridged(left_out))
 
-    submission_id = once and digest_of([once, name, word, hashlib.sha256(content).hexdigest()])[:16]
-    return await submit(request, member, read, submission_id)
+    return await in_turn(submit)
 
 
 def _abridged(names: list[str]) -> list[str]:
-    return (
-        names if len(names) <= NAMED_FILES else [*names[:NAMED_FILES], f"and {len(names) - NAMED_FILES} more"]
-    )
+    more = len(names) - NAMED_FILES
+    return [*names[:NAMED_FILES], f"and {more} more"] if more > 0 else names
 
 
 def _check_size(nbytes: int) -> None:
     if nbytes > MAX_UPLOAD_BYTES:
-        raise Refusal(Reason.SIZE, f"The upload is over the limit of {MAX_UPLOAD_BYTES >> 20} MiB.")
+        raise HTTPException(413, f"The upload is over the limit of {MAX_UPLOAD_BYTES >> 20} MiB.")

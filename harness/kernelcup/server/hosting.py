@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from kernelcup.contest.service import Service
 from kernelcup.model.errors import InputError
 from kernelcup.server.app import make_app
+from kernelcup.server.pages import warm_up
 
 BACKLOG = 2048
 # Longer than the usual proxies keep an idle connection, which they would otherwise find closed.
@@ -47,7 +48,7 @@ def address_of(listener: socket.socket) -> str:
 
 def run(service: Service, listener: socket.socket) -> None:
     app = make_app(service)
-    app.state.pages.warm_up()
+    warm_up()
     service.dispatcher.start()
     with contextlib.closing(service.dispatcher):
         run_app(app, listener)

@@ -1,34 +1,59 @@
 """Renders the site. What everyone sees alike is drawn once for each state of the results."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+import functools
+from collections.abc import Iterator
 from datetime import datetime, timezone
+from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
+from urllib.parse import quote
 
+import jinja2
+from fastapi import Request, Response
+from fastapi.responses import HTMLResponse
 from markupsafe import Markup
 
-from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import in_words
-from kernelcup.contest.service import Service
 from kernelcup.model.run import Verdict
 from kernelcup.model.submission import moment
 from kernelcup.model.task import describe_params
-from kernelcup.report.html import charts, macro, templates
+from kernelcup.report.html import FOLDERS, TEMPLATES, charts, macro, source_html
 from kernelcup.report.runs import case_footnotes, case_grid, profile_grid
-from kernelcup.report.sources import source_html
 from kernelcup.report.statements import SCORES, case_grids
 from kernelcup.report.terminal import STAGES
 from kernelcup.results.contests import Phase, Schedule
-from kernelcup.results.ranking import Board
-from kernelcup.results.standings import Results
+from kernelcup.results.ranking import Board, Results
+from kernelcup.results.scoreboard import Scoreboard
+from kernelcup.server.exchanges import service_of
+from kernelcup.server.sessions import form_key, own_page, viewer_of
 
-KEPT_PARTS = 128
+KEPT_PARTS = 64
 PAGE_ROWS = 100
+LISTED_SUBMISSIONS = 50
 # A page stays quick to make and to load whatever was uploaded. `kernelcup show` prints the rest.
 SHOWN_CHARACTERS = 200_000
 # Colouring sources may take this share of the server's time.
 COLOURING_SHARE = 0.2
+
+SITE = TEMPLATES.overlay(loader=jinja2.FileSystemLoader([Path(__file__).with_name("templates"), *FOLDERS]))
+SITE.globals = TEMPLATES.globals | {
+    "describe_params": describe_params,
+    "in_words": in_words,
+    "moment": moment,
+    "case_footnotes": case_footnotes,
+    "case_grid": case_grid,
+    "case_grids": case_grids,
+    "profile_grid": profile_grid,
+    "Verdict": Verdict,
+    "SCORES": SCORES,
+    "STAGES": STAGES,
+    "PAGE_ROWS": PAGE_ROWS,
+    "LISTED_SUBMISSIONS": LISTED_SUBMISSIONS,
+    "SHOWN_CHARACTERS": SHOWN_CHARACTERS,
+}
+
+_next_colouring = 0.0
 
 
 class Clock(NamedTuple):
@@ -37,83 +62,63 @@ class Clock(NamedTuple):
     left: str
 
 
-class Pages:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self.templates = templates("kernelcup.server")
-        self.templates.globals |= {
-            "contest": service.contest,
-            "capacity": service.capacity,
-            "describe_params": describe_params,
-            "in_words": in_words,
-            "moment": moment,
-            "scoreboard": service.scoreboard,
-            "case_footnotes": case_footnotes,
-            "case_grid": case_grid,
-            "case_grids": case_grids,
-            "profile_grid": profile_grid,
-            "Verdict": Verdict,
-            "SCORES": SCORES,
-            "STAGES": STAGES,
-            "PAGE_ROWS": PAGE_ROWS,
-            "SHOWN_CHARACTERS": SHOWN_CHARACTERS,
-        }
-        self._parts: dict[tuple[Results, Hashable], Markup] = {}
-        self._next_colouring = monotonic()
+def render(request: Request, name: str, code: int = 200, **values: object) -> Response:
+    service, now, path = service_of(request), datetime.now(timezone.utc), quote(request.scope["path"])
+    schedule, phase = service.contest.schedule, service.scoreboard.phase()
+    query = request.scope["query_string"].decode("latin-1") if request.method == "GET" else ""
+    shared = {
+        "page": name,
+        "request": request,
+        "address": str(request.base_url).rstrip("/"),
+        "back": "" if path in ("/", "/sign-out") else own_page(f"{path}?{query}".removesuffix("?")),
+        "viewer": viewer_of(request),
+        "form_key": form_key(request),
+        "contest": service.contest,
+        "capacity": service.capacity,
+        "scoreboard": service.scoreboard,
+        "now": now,
+        "phase": phase,
+        "clock": _clock(schedule, phase, now),
+        "elapsed": _percent(schedule, now),
+        "freeze": _percent(schedule, schedule.freeze),
+    }
+    return HTMLResponse(SITE.get_template(f"{name}.html").render(shared | values), code)
 
-    def warm_up(self) -> None:
-        """Compiles the templates and the lexers, for which the first visitors would otherwise wait."""
-        for name in self.templates.list_templates(["html"]):
-            self.templates.get_template(name)
-        for name in ("entry.py", "entry.cu"):
-            source_html(name, "")
 
-    @contextlib.contextmanager
-    def colouring(self) -> Iterator[bool]:
-        """Tells whether a page may have colours, which take ten times as long as the rest of it."""
-        began = monotonic()
-        yield (is_allowed := began >= self._next_colouring)
-        if is_allowed:
-            self._next_colouring = began + (monotonic() - began) / COLOURING_SHARE
+@functools.lru_cache(KEPT_PARTS)
+def drawn_standings(results: Results, page: int) -> Markup:
+    return macro(SITE, "results.html", "standings", results.standings, page)
 
-    def render(self, name: str, viewer: Member | None, **values: object) -> str:
-        now, schedule = datetime.now(timezone.utc), self._service.contest.schedule
-        phase = self._service.scoreboard.phase()
-        shared = {
-            "viewer": viewer,
-            "now": now,
-            "phase": phase,
-            "clock": _clock(schedule, phase, now),
-            "elapsed": _percent(schedule, now),
-            "freeze": _percent(schedule, schedule.freeze),
-        }
-        return self.templates.get_template(f"{name}.html").render(shared | values)
 
-    def standings(self, results: Results, page: int) -> Markup:
-        return self._kept(
-            results, page, lambda: macro(self.templates, "results.html", "standings", results.standings, page)
-        )
+@functools.lru_cache(KEPT_PARTS)
+def drawn_boards(
+    scoreboard: Scoreboard, results: Results, task: str, page: int, has_links: bool, live: bool
+) -> Markup:
+    charted = _charted_boards(scoreboard, results, task)
+    return macro(SITE, "results.html", "boards", charted, results.phase, page, has_links, live)
 
-    def boards(self, results: Results, task: str, page: int, has_links: bool, live: bool) -> Markup:
-        def draw() -> Markup:
-            drawn = [(board, self._charts(results, board)) for board in results.boards if board.task == task]
-            return macro(
-                self.templates, "results.html", "boards", drawn, results.phase, page, has_links, live
-            )
 
-        return self._kept(results, (task, page, has_links, live), draw)
+@functools.lru_cache(KEPT_PARTS)
+def _charted_boards(scoreboard: Scoreboard, results: Results, task: str) -> list[tuple[Board, Markup]]:
+    return [(board, charts(scoreboard, results, board)) for board in results.boards if board.task == task]
 
-    def _charts(self, results: Results, board: Board) -> Markup:
-        return self._kept(
-            results, board.key, lambda: charts(self.templates, self._service.scoreboard, results, board)
-        )
 
-    def _kept(self, results: Results, key: Hashable, draw: Callable[[], Markup]) -> Markup:
-        if (part := self._parts.get((results, key))) is None:
-            if len(self._parts) >= KEPT_PARTS:
-                self._parts = {}
-            part = self._parts[results, key] = draw()
-        return part
+def warm_up() -> None:
+    """Compiles the templates and the lexers, for which the first visitors would otherwise wait."""
+    for name in SITE.list_templates(["html"]):
+        SITE.get_template(name)
+    for name in ("entry.py", "entry.cu"):
+        source_html(name, "")
+
+
+@contextlib.contextmanager
+def colouring() -> Iterator[bool]:
+    """Tells whether a page may have colours, which take ten times as long as the rest of it."""
+    global _next_colouring
+    began = monotonic()
+    yield (is_allowed := began >= _next_colouring)
+    if is_allowed:
+        _next_colouring = began + (monotonic() - began) / COLOURING_SHARE
 
 
 def _clock(schedule: Schedule, phase: Phase, now: datetime) -> Clock | None:

@@ -4,24 +4,23 @@ Here and in the other routes, what clients poll is `async`: it only reads a few 
 the time of a turn in a thread.
 """
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from msgspec.structs import replace
 
-from kernelcup.contest.messages import Boards, History, Overview, Status, StoredRun, Upload, WithdrawalReason
+from kernelcup.contest.messages import Boards, History, Overview, Status, Upload, WithdrawalReason
 from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.formats.statements import TaskStatement
 from kernelcup.model import VERSION
-from kernelcup.model.errors import InputError
-from kernelcup.results.standings import Standings
-from kernelcup.results.store import Change
-from kernelcup.server.exchanges import as_json, service_of, submit, token_holder
+from kernelcup.model.submission import new_id
+from kernelcup.results.counting import Change, StoredRun
+from kernelcup.results.ranking import Standings
+from kernelcup.server.exchanges import as_json, decoded, in_turn, service_of, token_holder
 
-Body = TypeVar("Body")
 Limit = Annotated[int, Query(ge=1, description="An answer has at most 1,000, whatever the limit.")]
 Position = Annotated[int, Query(ge=0, le=1 << 41)]
 
@@ -110,9 +109,8 @@ async def standings(request: Request, offset: Position = 0) -> Response:
 @router.post("/api/submissions", openapi_extra=_shape(Status, Upload))
 async def send(request: Request) -> Response:
     """Queues an entry. Once this has answered, the entry will be judged, even after a crash."""
-    member = _member(request)
-    body = await request.body()
-    return as_json(await submit(request, member, lambda _: _decoded(body, Upload)))
+    service, member, body = service_of(request), _member(request), await request.body()
+    return as_json(await in_turn(lambda at: service.submit(member, decoded(body, Upload), at, new_id())))
 
 
 @router.get("/api/submissions", openapi_extra=_shape(list[Status]))
@@ -153,7 +151,7 @@ def record(request: Request, run: str) -> Response:
 async def change_run(request: Request, run: str, change: Change) -> Response:
     """Chooses your team's run for the final, undoes that, or withdraws it. An organiser can reinstate it."""
     member = _member(request)
-    reason = _decoded(await request.body() or b"{}", WithdrawalReason).reason
+    reason = decoded(await request.body() or b"{}", WithdrawalReason).reason
     return as_json(await run_in_threadpool(service_of(request).change, member, run, change, reason))
 
 
@@ -170,10 +168,3 @@ def _member(request: Request) -> Member:
     if member := token_holder(request):
         return member
     raise Refusal(Reason.TOKEN, "That takes a token. Put the one from your invitation in $KERNELCUP_TOKEN.")
-
-
-def _decoded(body: bytes, kind: type[Body]) -> Body:
-    try:
-        return msgspec.json.decode(body, type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(f"The request cannot be read: {error}.") from None

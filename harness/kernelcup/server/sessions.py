@@ -5,10 +5,10 @@ import hmac
 import re
 from collections.abc import AsyncIterator
 
-from fastapi import Request, Response
+from fastapi import Request
 from starlette.datastructures import FormData
 
-from kernelcup.contest.roster import SESSION_LENGTH, Member
+from kernelcup.contest.roster import Member
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.server.exchanges import service_of
 
@@ -27,17 +27,6 @@ def viewer_of(request: Request) -> Member | None:
     with contextlib.suppress(Refusal):
         return member_of(request)
     return None
-
-
-def start_session(request: Request, response: Response, token: str) -> None:
-    key, is_secure = service_of(request).roster.sign_in(token), request.url.scheme == "https"
-    seconds = int(SESSION_LENGTH.total_seconds())
-    response.set_cookie(COOKIE, key, seconds, secure=is_secure, httponly=True, samesite="lax")
-
-
-def end_session(request: Request, response: Response) -> None:
-    service_of(request).roster.sign_out(request.cookies[COOKIE])
-    response.delete_cookie(COOKIE)
 
 
 def own_page(address: object) -> str:

@@ -6,24 +6,24 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.responses import RedirectResponse
+from msgspec.structs import asdict
 
+from kernelcup.contest.roster import SESSION_LENGTH
 from kernelcup.contest.rules import Reason, Refusal
 from kernelcup.contest.service import require_organiser
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.report.runs import placing
-from kernelcup.results.store import Change
-from kernelcup.server import sessions
+from kernelcup.results.counting import Change
 from kernelcup.server.exchanges import service_of, submit_file
-from kernelcup.server.pages import Pages
+from kernelcup.server.pages import LISTED_SUBMISSIONS, colouring, drawn_boards, drawn_standings, render
 from kernelcup.server.routes import Position
-from kernelcup.server.sessions import member_of, own_page, signed_form, viewer_of
+from kernelcup.server.sessions import COOKIE, member_of, own_page, refuse_other_sites, signed_form, viewer_of
 
 PageNumber = Annotated[int, Query(ge=1, le=1 << 30)]
 Words = Annotated[str, Query(max_length=200)]
 
-LISTED_SUBMISSIONS = 50
 SEE_OTHER = 303
 
 router = APIRouter(include_in_schema=False)
@@ -34,8 +34,8 @@ async def home(request: Request, page: PageNumber = 1) -> Response:
     service = service_of(request)
     # The page shows only what a stranger may see, since the projector's browser may be an organiser's.
     results, statements = service.scoreboard.results(), service.statements(None)
-    standings = _pages(request).standings(results, page)
-    return _page(request, "home", standings=standings, statements=statements, leaders=results.scoring)
+    standings = drawn_standings(results, page)
+    return render(request, "home", standings=standings, statements=statements, leaders=results.scoring)
 
 
 @router.get("/tasks/{name:path}")
@@ -43,10 +43,10 @@ async def task(request: Request, name: str, page: PageNumber = 1, live: bool = F
     service, viewer = service_of(request), viewer_of(request)
     if live:
         require_organiser(member_of(request))
-    statement = service.statement(viewer, name)
+    statement, scoreboard = service.statement(viewer, name), service.scoreboard
     has_links = service.shows_sources() or bool(viewer and viewer.team.is_organiser)
-    boards = _pages(request).boards(service.scoreboard.results(live), statement.name, page, has_links, live)
-    return _page(request, "task", statement=statement, drawn_boards=boards, live=live)
+    boards = drawn_boards(scoreboard, scoreboard.results(live), statement.name, page, has_links, live)
+    return render(request, "task", statement=statement, drawn_boards=boards, live=live)
 
 
 @router.get("/starters/{name:path}")
@@ -61,30 +61,31 @@ def starter(request: Request, name: str) -> Response:
 
 @router.get("/sign-in")
 def sign_in_form(request: Request, back: str = "") -> Response:
-    return _page(request, "sign_in", complaint=None, back=own_page(back))
+    return render(request, "sign_in", complaint=None, back=own_page(back))
 
 
 @router.post("/sign-in")
 async def sign_in(request: Request) -> Response:
-    sessions.refuse_other_sites(request)
+    refuse_other_sites(request)
     async with request.form(max_files=0) as form:
         token, back = str(form.get("token", "")), own_page(form.get("back"))
     try:
-        member = service_of(request).roster.member(token)
+        member, key = await run_in_threadpool(service_of(request).roster.sign_in, token)
     except Refusal as refusal:
-        return _page(request, "sign_in", refusal.reason, complaint=str(refusal), back=back)
-    response = RedirectResponse(
-        back or ("/organiser" if member.team.is_organiser else "/submissions"), SEE_OTHER
-    )
-    await run_in_threadpool(sessions.start_session, request, response, token)
+        return render(request, "sign_in", refusal.reason, complaint=str(refusal), back=back)
+    landing = "/organiser" if member.team.is_organiser else "/submissions"
+    response = RedirectResponse(back or landing, SEE_OTHER)
+    seconds, is_secure = int(SESSION_LENGTH.total_seconds()), request.url.scheme == "https"
+    response.set_cookie(COOKIE, key, seconds, secure=is_secure, httponly=True, samesite="lax")
     return response
 
 
 @router.post("/sign-out")
 async def sign_out(request: Request) -> Response:
     async with signed_form(request):
-        response = RedirectResponse("/", SEE_OTHER)
-    await run_in_threadpool(sessions.end_session, request, response)
+        await run_in_threadpool(service_of(request).roster.sign_out, request.cookies[COOKIE])
+    response = RedirectResponse("/", SEE_OTHER)
+    response.delete_cookie(COOKIE)
     return response
 
 
@@ -97,7 +98,7 @@ def submissions(request: Request, task: str = "", before: Position = 0, words: W
     except Refusal as refusal:
         closed = str(refusal)
     finalists = service.scoreboard.finalists().values() if service.contest.file else ()
-    return _page(
+    return render(
         request,
         "submissions",
         closed=closed,
@@ -138,7 +139,7 @@ async def submission(request: Request, number: int) -> Response:
     status = service_of(request).status(member_of(request), number)
     if status.run:
         return RedirectResponse(f"/runs/{status.run}", SEE_OTHER)
-    return _page(request, "waiting", status=status)
+    return render(request, "waiting", status=status)
 
 
 @router.get("/runs/{run_id}")
@@ -152,19 +153,19 @@ async def run(request: Request, run_id: str) -> Response:
     results = scoreboard.results(live=bool(final) and not is_final)
     latest = service.latest_judgements([run.submission]) if sees_all and not is_final else {}
     team = scoreboard.team_name(run.author)
-    values = {
-        "run": run,
-        "withdrawn": stored.withdrawn,
-        "excluded": stored.excluded,
-        "placing": placing(run, team, results.boards, results.phase, stored.excluded),
-        "latest": latest.get(run.submission),
-        "is_own": is_own,
-        "is_final": is_final,
-        "is_chosen": sees_all and run.submission in service.store.chosen(),
-        "is_finalist": sees_all and run.submission in scoreboard.finalists(),
-    }
-    with _pages(request).colouring() as in_colour:
-        return _page(request, "run", 200, in_colour=in_colour, **values)
+    with colouring() as in_colour:
+        return render(
+            request,
+            "run",
+            **asdict(stored),
+            placing=placing(run, team, results.boards, results.phase, stored.excluded),
+            latest=latest.get(run.submission),
+            is_own=is_own,
+            is_final=is_final,
+            is_chosen=sees_all and run.submission in service.store.chosen(),
+            is_finalist=sees_all and run.submission in scoreboard.finalists(),
+            in_colour=in_colour,
+        )
 
 
 @router.post("/runs/{run_id}")
@@ -177,15 +178,15 @@ async def change_run(request: Request, run_id: str, action: Change) -> Response:
 
 @router.get("/organiser")
 def organiser(request: Request, page: PageNumber = 1, before: Position = 0, words: Words = "") -> Response:
-    service, member, pages = service_of(request), member_of(request), _pages(request)
+    service, member = service_of(request), member_of(request)
     queue, scoreboard = service.queue(member), service.scoreboard
-    return _page(
+    return render(
         request,
         "organiser",
         queue=queue,
         statuses=service.all_statuses(member, LISTED_SUBMISSIONS + 1, before, words),
-        final=pages.standings(scoreboard.results(), page) if scoreboard.counting.final else None,
-        standings=pages.standings(scoreboard.results(live=True), page),
+        final=drawn_standings(scoreboard.results(), page) if scoreboard.counting.final else None,
+        standings=drawn_standings(scoreboard.results(live=True), page),
         unjudged=scoreboard.counting.unjudged(),
         copies=scoreboard.copies(service.contest.given_digests),
         members=service.roster.members(),
@@ -194,36 +195,12 @@ def organiser(request: Request, page: PageNumber = 1, before: Position = 0, word
 
 def refusal_page(request: Request, code: int, message: str) -> Response:
     try:
-        if code == Reason.TOKEN and request.cookies.get(sessions.COOKIE):
-            message = _why_signed_out(request) or message
-        return _page(request, "sign_in" if code == Reason.TOKEN else "refusal", code, complaint=message)
+        try:
+            if code == Reason.TOKEN and request.cookies.get(COOKIE):
+                member_of(request)
+        except Refusal as why_signed_out:
+            message = str(why_signed_out)
+        return render(request, "sign_in" if code == Reason.TOKEN else "refusal", code, complaint=message)
     except InputError:
         # A page needs the store, which may be what failed.
         return Response(message, code, media_type="text/plain")
-
-
-def _why_signed_out(request: Request) -> str | None:
-    try:
-        member_of(request)
-    except Refusal as refusal:
-        return str(refusal)
-    return None
-
-
-def _pages(request: Request) -> Pages:
-    pages: Pages = request.app.state.pages
-    return pages
-
-
-def _page(request: Request, name: str, code: int = 200, **values: object) -> Response:
-    is_get, path = request.method == "GET", quote(request.scope["path"])
-    query = request.scope["query_string"].decode("latin-1") if is_get else ""
-    shared = {
-        "page": name,
-        "request": request,
-        "address": str(request.base_url).rstrip("/"),
-        "form_key": sessions.form_key(request),
-        "back": "" if path in ("/", "/sign-out") else own_page(f"{path}?{query}".removesuffix("?")),
-        "LISTED_SUBMISSIONS": LISTED_SUBMISSIONS,
-    }
-    return HTMLResponse(_pages(request).render(name, viewer_of(request), **shared | values), code)

@@ -28,7 +28,7 @@ class KnownRuns:
     def reuse(self, request: Request) -> str | None:
         """Finds the entry's own earlier run, or saves a copy of one that the same source got before."""
         task, submission, choices, _ = request
-        with self._store.database.transaction():
+        with self._store.transaction():
             if own := self._own(request):
                 return own
             if submission.unreadable:
@@ -39,7 +39,7 @@ class KnownRuns:
         return None
 
     def keep(self, run: Run, request: Request) -> str:
-        with self._store.database.transaction():
+        with self._store.transaction():
             return self._own(request) or self._save(run, request.submission)
 
     def _own(self, request: Request) -> str | None:
@@ -84,7 +84,7 @@ class KnownRuns:
         """A sample that was stored without its folder stays withdrawn when that folder is swept."""
         metadata = {key: value for key, value in submission.metadata.items() if key != RUN_FOLDER}
         runs = self._store.runs_like(replace(submission, metadata=metadata), task)
-        return [run for run in runs if self._store.withdrawn([run.submission])]
+        return [run for run in runs if self._store.withdrawal(run.submission)]
 
     def _save(self, run: Run, submission: Submission) -> str:
         """An entry that was sent before stays the same submission, with its time and its withdrawal."""

@@ -1,40 +1,41 @@
 """The routes, who may call them, and how a refusal is worded."""
 
+import asyncio
 import base64
 import contextlib
 import secrets
 import time
-from types import ModuleType
-from typing import TypeVar, cast
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from typing import Any
 
 import msgspec
 import psutil
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kernelcup.formats.uploads import MAX_UPLOAD_BYTES
+from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
 from kernelcup.model.submission import now
 from kernelcup.protocol.http import TOKEN_VARIABLE
-from kernelcup.server.evaluate import kernelgym, orders
-from kernelcup.server.evaluate.answers import Answers
+from kernelcup.runner.judges import OnProgress
+from kernelcup.server.evaluate import kernelgym
 from kernelcup.server.evaluate.evaluations import Evaluations
-from kernelcup.server.evaluate.queue import Queue
-from kernelcup.server.exchanges import as_json
-from kernelcup.sweep.remote import Line, Offer, Order
-
-Body = TypeVar("Body")
+from kernelcup.server.evaluate.queue import Queue, Work
+from kernelcup.server.exchanges import Safeguards, as_json, decoded
+from kernelcup.sweep.remote import HEARTBEAT_S, Line, Offer, Order
 
 LINES = "application/x-ndjson"
 
 
-def make_app(queue: Queue, answers: Answers, token: str) -> FastAPI:
+def make_app(evaluations: Evaluations, token: str) -> FastAPI:
     """Waits until the devices are ready. Without a token, whoever can connect may call."""
+    queue = evaluations.queue
     capacity, started = queue.judge.capacity, time.monotonic()
     offer = Offer(queue.judge.timers, capacity.device_count, min(capacity.width, queue.places))
-    evaluations = Evaluations(queue, answers)
 
     async def authorise(request: Request) -> None:
         # A page in a browser can reach loopback too.
@@ -47,12 +48,12 @@ def make_app(queue: Queue, answers: Answers, token: str) -> FastAPI:
 
     @router.post("/evaluate")
     async def evaluate(request: Request) -> Response:
-        (answer,) = await evaluations.evaluate([await _read(request, kernelgym.Request)])
-        return as_json(answer)
+        task = decoded(await request.body(), kernelgym.Request, strict=False)
+        return as_json((await evaluations.evaluate([task]))[0])
 
     @router.post("/evaluate/batch")
     async def evaluate_batch(request: Request) -> Response:
-        batch, submitted_at = await _read(request, kernelgym.Batch), now()
+        batch, submitted_at = decoded(await request.body(), kernelgym.Batch, strict=False), now()
         results = await evaluations.evaluate(batch.tasks)
         completed = sum(answer.status == "completed" for answer in results)
         return as_json(
@@ -70,7 +71,7 @@ def make_app(queue: Queue, answers: Answers, token: str) -> FastAPI:
 
     @router.get("/status/{task_id:path}")
     async def status(task_id: str) -> Response:
-        return as_json(evaluations.status(task_id))
+        return as_json({"task_id": task_id, **evaluations.status(task_id)})
 
     @router.get("/results/{task_id:path}")
     async def results(task_id: str) -> Response:
@@ -83,20 +84,23 @@ def make_app(queue: Queue, answers: Answers, token: str) -> FastAPI:
 
     @router.get("/api/judge")
     async def describe() -> Response:
-        return Response(orders.encode(Line(result=offer)), media_type=LINES)
+        return Response(_encoded(Line(result=offer)), media_type=LINES)
 
     @router.post("/api/judge")
     async def judge(request: Request) -> Response:
-        lines = orders.answer(await _read(request, Order, msgspec.msgpack), queue)
+        """This is the server's side of `Judge(server=URL)`."""
+        order = decoded(await request.body(), Order, msgspec.msgpack, strict=False)
+        queue.require_room(1)
+        lines = _lines(queue.hold(lambda on_progress: _submit(order, queue, on_progress)))
         # The header keeps nginx from holding the heartbeats back.
         return StreamingResponse(lines, media_type=LINES, headers={"X-Accel-Buffering": "no"})
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/health")
     async def health() -> Response:
         judging = min(len(queue), capacity.device_count)
         report = {
-            "status": "unhealthy" if answers.trouble else "healthy",
-            "error": answers.trouble,
+            "status": "unhealthy" if evaluations.trouble else "healthy",
+            "error": evaluations.trouble,
             "timestamp": now(),
             "gpu_status": {"devices": capacity.devices, "count": capacity.device_count},
             "queue_status": {
@@ -109,9 +113,10 @@ def make_app(queue: Queue, answers: Answers, token: str) -> FastAPI:
             "total_processed": queue.finished,
             "uptime": time.monotonic() - started,
         }
-        return as_json(report, 503 if answers.trouble else 200)
+        return as_json(report, 503 if evaluations.trouble else 200)
 
     app.include_router(router)
+    app.add_middleware(Safeguards)
     for kind in (InputError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
     return app
@@ -126,16 +131,39 @@ def _token_in(request: Request) -> bytes:
     return credentials.strip().encode()
 
 
-async def _read(request: Request, kind: type[Body], encoding: ModuleType = msgspec.json) -> Body:
-    content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_UPLOAD_BYTES:
-            raise HTTPException(413, f"The request is over the limit of {MAX_UPLOAD_BYTES >> 20} MiB.")
+def _submit(order: Order, queue: Queue, on_progress: OnProgress) -> Future[Any]:
+    if order.release != VERSION:
+        raise InputError(f"The server runs kernelcup {VERSION}, and this is {order.release}. Use the same.")
+    if order.task.data_folders:
+        raise InputError(f"The inputs of {order.task.name} are files, and a server reads none for a caller.")
+    task = replace(order.task, is_untrusted=True)
+    timeout_s = order.limits.timeout_s or task.timeout_s(order.choices.mode)
+    options = queue.options(order.choices, replace(order.limits, timeout_s=timeout_s))
+    match order.kind, order.submissions:
+        case "run", [submission]:
+            return queue.judge.submit(submission, options, task=task, on_progress=on_progress)
+        case "compare", [old, new]:
+            return queue.judge.submit_comparison(old, new, options, task=task)
+        case "check", []:
+            return queue.judge.submit_check(task, options)
+    raise InputError(f"An order to {order.kind} cannot have {len(order.submissions)} entries.")
+
+
+async def _lines(work: Work) -> AsyncIterator[bytes]:
+    """Gives the answer to an order. Closing it stops the work."""
     try:
-        return cast(Body, encoding.decode(content, type=kind, strict=False))
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(f"The request cannot be read: {error}.") from None
+        while not work.future.done():
+            yield _encoded(Line(progress=work.progress))
+            await asyncio.wait([work.future], timeout=HEARTBEAT_S)
+        yield _encoded(Line(result=work.future.result()))
+    except Exception as error:
+        yield _encoded(Line(refusal=str(error) if isinstance(error, InputError) else repr(error)))
+    finally:
+        work.future.cancel()
+
+
+def _encoded(line: Line[Any]) -> bytes:
+    return msgspec.json.encode(line) + b"\n"
 
 
 def _refuse(request: Request, error: Exception) -> Response:

@@ -1,8 +1,11 @@
 """KernelGYM's tasks, from request to answer. Callers choose the ids, and an id is held to one request."""
 
 import asyncio
+import contextlib
 import logging
-from dataclasses import dataclass, field
+import sqlite3
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -12,106 +15,121 @@ from kernelcup.model.entry import digest_of
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run
 from kernelcup.model.submission import now
-from kernelcup.protocol.jobs import Progress
-from kernelcup.server.evaluate.answers import Answers, Kept
-from kernelcup.server.evaluate.kernelgym import Answer, Request, answer_from, answer_without_run
-from kernelcup.server.evaluate.queue import Queue
+from kernelcup.server.evaluate.kernelgym import Answer, Request, answer_from
+from kernelcup.server.evaluate.queue import Queue, Work
 
-WAITING = Progress("waiting")
+KEPT_ANSWERS = 20_000
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Evaluation:
-    request: Request
-    work: asyncio.Future[Run] = field(init=False)
-    answer: asyncio.Future[Answer] = field(default_factory=asyncio.Future)
-    submitted_at: str = field(default_factory=now)
-    progress: Progress = WAITING
+class Unfinished(NamedTuple):
+    digest: str
+    work: Work
+    answer: asyncio.Task[Answer]
 
 
 class Evaluations:
-    """Only the event loop's thread may use it."""
+    """The latest answers are on disk, so a restart loses none. Only the event loop's thread may use this."""
 
-    def __init__(self, queue: Queue, answers: Answers) -> None:
-        self._queue, self._answers = queue, answers
-        self._unfinished: dict[str, Evaluation] = {}
+    def __init__(self, queue: Queue, path: Path) -> None:
+        self.queue = queue
+        self.trouble: str | None = None
+        """Why the latest answer could not be kept."""
+        self._unfinished: dict[str, Unfinished] = {}
+        try:
+            self._answers = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            self._answers.executescript(
+                """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+                   CREATE TABLE IF NOT EXISTS answers (id TEXT UNIQUE, digest TEXT, document BLOB)"""
+            )
+        except sqlite3.Error as error:
+            raise InputError(f"The server cannot keep its answers in {path}: {error}.") from None
+
+    def close(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            self._answers.close()
 
     async def evaluate(self, requests: list[Request]) -> list[Answer]:
         """Takes all of them or none. A request that is sent again gets the answer to its first sending."""
         if len({request.task_id for request in requests}) < len(requests):
             raise InputError("Two tasks of the batch have the same `task_id`.")
         known = [self._known(request) for request in requests]
-        self._queue.require_room(known.count(None))
+        self.queue.require_room(known.count(None))
         pending = [answer or self._begin(request) for request, answer in zip(requests, known, strict=True)]
         # The work goes on if its caller stops waiting, since KernelGYM's client then asks again.
         return [answer if isinstance(answer, Answer) else await asyncio.shield(answer) for answer in pending]
 
     def status(self, task_id: str) -> dict[str, object]:
-        if (evaluation := self._unfinished.get(task_id)) is None:
-            answer = self.answer(task_id)
-            known = {"status": answer.status, "progress": 100.0, "error_message": answer.error_message}
-        elif (progress := evaluation.progress).stage == "waiting":
-            waiting = [key for key, other in self._unfinished.items() if other.progress.stage == "waiting"]
-            known = {"status": "pending", "progress": 0.0, "queue_position": waiting.index(task_id) + 1}
-        else:
-            known = {"status": "processing", "progress": 100 * progress.done / (progress.total or 1)}
-        return {"task_id": task_id, **known}
+        waiting = [key for key, task in self._unfinished.items() if task.work.progress.stage == "waiting"]
+        if task_id in waiting:
+            return {"status": "pending", "progress": 0.0, "queue_position": waiting.index(task_id) + 1}
+        if task := self._unfinished.get(task_id):
+            progress = task.work.progress
+            return {"status": "processing", "progress": 100 * progress.done / (progress.total or 1)}
+        answer = self.answer(task_id)
+        return {"status": answer.status, "progress": 100.0, "error_message": answer.error_message}
 
     def answer(self, task_id: str) -> Answer:
         if task_id in self._unfinished:
             raise HTTPException(404, f"The task {task_id} has no result yet.")
-        if (kept := self._answers.find(task_id)) is None:
+        if (kept := self._kept(task_id)) is None:
             raise HTTPException(404, f"The task {task_id[:100]} is not known here. Send it again.")
-        return msgspec.json.decode(kept.document, type=Answer)
+        return kept[1]
 
     async def cancel(self, task_id: str) -> None:
-        if (evaluation := self._unfinished.get(task_id)) is None:
+        if (task := self._unfinished.get(task_id)) is None:
             raise HTTPException(404, f"No task {task_id[:100]} is waiting or being judged.")
-        evaluation.work.cancel()
-        await asyncio.shield(evaluation.answer)
+        task.work.future.cancel()
+        await asyncio.shield(task.answer)
 
-    def _known(self, request: Request) -> Answer | asyncio.Future[Answer] | None:
-        task_id, digest = request.task_id, _digest(request)
-        taken = HTTPException(409, f"The `task_id` {task_id} belongs to another request. Choose a new one.")
-        if evaluation := self._unfinished.get(task_id):
-            if _digest(evaluation.request) != digest:
-                raise taken
-            return evaluation.answer
-        if request.force_refresh or (kept := self._answers.find(task_id)) is None:
-            return None
-        if kept.digest != digest:
-            raise taken
-        answer = msgspec.json.decode(kept.document, type=Answer)
-        return answer if answer.is_judgement else None
+    def _kept(self, task_id: str) -> tuple[str, Answer] | None:
+        """Gives the digest of the request that was last answered under this id, and its answer."""
+        row = self._answers.execute("SELECT digest, document FROM answers WHERE id = ?", [task_id]).fetchone()
+        return (row[0], msgspec.json.decode(row[1], type=Answer)) if row else None
 
-    def _begin(self, request: Request) -> asyncio.Future[Answer]:
-        # After a restart, the id's earlier answer must not pass for this request's.
-        self._answers.forget(request.task_id)
-        evaluation, queue = Evaluation(request), self._queue
-        work = queue.judge.submit(
-            request.submission(),
-            queue.options(request.choices, request.limits),
-            on_progress=lambda progress: setattr(evaluation, "progress", progress),
-        )
-        self._unfinished[request.task_id] = evaluation
-        evaluation.work = queue.hold(work)
-        evaluation.work.add_done_callback(lambda _: self._finish(evaluation))
-        return evaluation.answer
-
-    def _finish(self, evaluation: Evaluation) -> None:
-        request, work, submitted_at = evaluation.request, evaluation.work, evaluation.submitted_at
-        if work.cancelled():
-            answer = answer_without_run(request.task_id, "The task was cancelled.", submitted_at)
-        elif error := work.exception():
-            log.error("The task %r could not be judged.", request.task_id, exc_info=error)
-            answer = answer_without_run(request.task_id, f"It could not be judged: {error!r}", submitted_at)
+    def _known(self, request: Request) -> Answer | asyncio.Task[Answer] | None:
+        answer: Answer | asyncio.Task[Answer] | None
+        if task := self._unfinished.get(task_id := request.task_id):
+            digest, answer = task.digest, task.answer
+        elif not request.force_refresh and (kept := self._kept(task_id)):
+            digest, answer = kept[0], kept[1] if kept[1].is_judgement else None
         else:
-            answer = answer_from(work.result(), request, submitted_at)
-        self._answers.keep(request.task_id, Kept(_digest(request), msgspec.json.encode(answer)))
-        del self._unfinished[request.task_id]
-        evaluation.answer.set_result(answer)
+            return None
+        if digest != _digest(request):
+            raise HTTPException(409, f"The `task_id` {task_id} belongs to another request. Choose a new one.")
+        return answer
+
+    def _begin(self, request: Request) -> asyncio.Task[Answer]:
+        # After a restart, the id's earlier answer must not pass for this request's.
+        self._answers.execute("DELETE FROM answers WHERE id = ?", [request.task_id])
+        submission, options = request.submission(), self.queue.options(request.choices, request.limits)
+        work = self.queue.hold(lambda tell: self.queue.judge.submit(submission, options, on_progress=tell))
+        answer = asyncio.create_task(self._finish(request, work.future))
+        self._unfinished[request.task_id] = Unfinished(_digest(request), work, answer)
+        return answer
+
+    async def _finish(self, request: Request, run: asyncio.Future[Run]) -> Answer:
+        task_id, submitted_at = request.task_id, now()
+        await asyncio.wait([run])
+        digest = self._unfinished.pop(task_id).digest
+        if run.cancelled():
+            answer = Answer(task_id, submitted_at, error_message="The task was cancelled.")
+        elif error := run.exception():
+            log.error("The task %r could not be judged.", task_id, exc_info=error)
+            answer = Answer(task_id, submitted_at, error_message=f"It could not be judged: {error!r}")
+        else:
+            answer = answer_from(run.result(), request, submitted_at)
+        try:
+            row = task_id, digest, msgspec.json.encode(answer)
+            newest = self._answers.execute("REPLACE INTO answers VALUES (?, ?, ?)", row).lastrowid
+            self._answers.execute("DELETE FROM answers WHERE rowid <= ? - ?", [newest, KEPT_ANSWERS])
+            self.trouble = None
+        except sqlite3.Error as failure:
+            # Whoever waits for the answer gets it even if the disk is full.
+            self.trouble = f"An answer could not be kept: {failure}."
+            log.error(self.trouble)
+        return answer
 
 
 def _digest(request: Request) -> str:

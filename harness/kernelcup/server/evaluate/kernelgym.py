@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from kernelcup.formats.submissions import read_source
@@ -81,9 +81,12 @@ class Batch(Struct, frozen=True):
     tasks: Annotated[list[Request], Meta(min_length=1, max_length=MOST_BATCH_TASKS)]
 
 
-class Answer(Struct, frozen=True, kw_only=True):
+class Answer(Struct, frozen=True):
+    """The defaults are those of a task that got no run."""
+
     task_id: str
-    status: Status
+    submitted_at: str
+    status: Status = "failed"
     compiled: bool = False
     correctness: bool = False
     decoy_kernel: bool = False
@@ -91,11 +94,10 @@ class Answer(Struct, frozen=True, kw_only=True):
     kernel_runtime: float = NOT_TIMED
     """Both runtimes are in milliseconds."""
     speedup: float = 0.0
-    metadata: dict[str, Any] = {}
+    metadata: dict[str, Any] = field(default_factory=lambda: {"reward": None})
     error_message: str | None = None
-    error_code: str | None = None
-    submitted_at: str
-    completed_at: str
+    error_code: str | None = "SYSTEM_ERROR"
+    completed_at: str = field(default_factory=now)
     processing_time: float = 0.0
 
     @property
@@ -119,20 +121,7 @@ def answer_from(run: Run, request: Request, submitted_at: str) -> Answer:
         error_message=run.feedback if error_code else None,
         error_code=error_code,
         submitted_at=submitted_at,
-        completed_at=now(),
         processing_time=run.duration_s,
-    )
-
-
-def answer_without_run(task_id: str, reason: str, submitted_at: str) -> Answer:
-    return Answer(
-        task_id=task_id,
-        status="failed",
-        metadata={"reward": None},
-        error_message=reason,
-        error_code="SYSTEM_ERROR",
-        submitted_at=submitted_at,
-        completed_at=now(),
     )
 
 

@@ -3,8 +3,9 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import asdict, replace
 from starlette.exceptions import HTTPException
@@ -12,15 +13,22 @@ from starlette.exceptions import HTTPException
 from kernelcup.api import Judge
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Choices, Limits, Options
+from kernelcup.protocol.jobs import Progress
+from kernelcup.runner.judges import OnProgress
 from kernelcup.runner.processes import memory_limit_bytes
-
-Result = TypeVar("Result")
 
 # This is KernelGYM's own limit. It applies where the operator sets no timeout.
 LONGEST_TIMEOUT_S = 3600.0
 # The weight of the latest interval between two results, in their running mean.
 PACE_WEIGHT = 0.1
 LONGEST_RETRY_S = 60
+
+
+class Work:
+    def __init__(self, submit: Callable[[OnProgress], Future[Any]]) -> None:
+        self.progress = Progress("waiting")
+        self.future = asyncio.wrap_future(submit(lambda progress: setattr(self, "progress", progress)))
+        """Cancelling it stops the work."""
 
 
 class Queue:
@@ -43,13 +51,13 @@ class Queue:
             message = f"The queue's {self.places} places are taken. Try again in {wait_s} s."
             raise HTTPException(429, message, {"Retry-After": str(wait_s)})
 
-    def hold(self, work: Future[Result]) -> asyncio.Future[Result]:
-        """Gives the work a place until it ends. Cancelling the result stops the work."""
+    def hold(self, submit: Callable[[OnProgress], Future[Any]]) -> Work:
+        """Starts some work, which has a place until it ends."""
         if not self._unfinished:
             self._last_result = time.monotonic()
-        self._unfinished.add(held := asyncio.wrap_future(work))
-        held.add_done_callback(self._release)
-        return held
+        self._unfinished.add((work := Work(submit)).future)
+        work.future.add_done_callback(self._release)
+        return work
 
     def options(self, choices: Choices, asked: Limits) -> Options:
         """A caller may lower the operator's limits, and never raise them."""
