@@ -107,7 +107,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KERNELCUP_CACHE"] = f"{folder}/cache"
         with Judge() as judge:
-            (timer, *_) = judge.timers
+            (timer, *_) = judge.pool.timers
             print(f"{timer.device}, timed by {timer.method}")
             if given.what == "verdict":
                 verdict(judge, given.python, given.checkout, Path(folder, "solution.py"))

@@ -17,7 +17,6 @@ import psutil
 import uvicorn
 from click.testing import CliRunner
 
-from kernelcup.api import Capacity
 from kernelcup.cli.main import kernelcup
 from kernelcup.contest.finals import Final
 from kernelcup.contest.reading import read_contest
@@ -31,6 +30,7 @@ from kernelcup.model.submission import now
 from kernelcup.results.store import Store
 from kernelcup.server import hosting
 from kernelcup.server.app import make_app
+from kernelcup.sweep.pool import Capacity
 from support import BLEND, PLAIN, ROOT, RUNNER, make_run, wait_until, write
 
 STORE = Path("kernelcup.db")

@@ -17,6 +17,7 @@ from kernelcup.runner.judging import judge_one
 from kernelcup.runner.prebuilds import prebuild
 from kernelcup.runner.processes import Launcher
 from kernelcup.sandbox.folders import cache_folder
+from kernelcup.sweep.pool import Capacity, Order
 from support import BLEND, make_run, wait_until
 
 BUILDS_IN_ITS_CALL = """
@@ -70,13 +71,13 @@ def test_a_compilers_error_is_met_once_and_reported_by_the_real_run(launcher):
 class HeldQueue:
     """A GPU's queue with two spare cores, whose entries finish when the test says so."""
 
-    builders = 2
+    capacity = Capacity(["Some GPU"], on_gpu=True, device_count=1, width=4)
     timers = frozenset()
 
     def __init__(self):
         self.futures = []
 
-    def submit(self, request):
+    def submit(self, order, on_progress):
         self.futures.append(future := Future())
         return future
 
@@ -86,8 +87,7 @@ def test_a_cluster_worker_holds_an_entry_for_each_spare_core_and_drops_them_with
     from kernelcup.sweep import cluster
 
     queue = HeldQueue()
-    monkeypatch.setattr(cluster, "_own_queue", lambda device: queue)
-    monkeypatch.setattr(cluster, "LocalPool", lambda queues: queue)
+    monkeypatch.setattr(cluster, "_own_pool", lambda device: queue)
     with distributed.LocalCluster(
         n_workers=1,
         threads_per_worker=1,
@@ -99,7 +99,8 @@ def test_a_cluster_worker_holds_an_entry_for_each_spare_core_and_drops_them_with
         worker_dashboard_address="127.0.0.1:0",
     ) as local:
         pool = cluster.ClusterPool(local.scheduler_address, "cpu")
-        results = [pool.submit(request_for("pass", BLEND)) for _ in range(4)]
+        order = Order.of("run", find_task(BLEND), [read_source("pass")], Options())
+        results = [pool.submit(order, lambda progress: None) for _ in range(4)]
         wait_until(lambda: len(queue.futures) == 3 and local.workers[0].state.constrained)
         queue.futures[0].set_result(make_run())
         wait_until(lambda: len(queue.futures) == 4 and any(result.done() for result in results))

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from kernelcup import InputError, Judge, Options
 from kernelcup.formats.catalog import find_task
 from kernelcup.model.options import Limits
+from kernelcup.model.task import Task
 from kernelcup.rewards import slime, verl
 from kernelcup.server import hosting
 from kernelcup.server.evaluate import answers
@@ -165,6 +166,10 @@ def test_a_judge_works_through_a_server_as_it_does_here(cpu):
         assert (run.reward, run.metadata, run.entry.files) == (0.0, {"step": 3}, {"submission.py": code})
         swept = judge.sweep([PLAIN, {"reply": code, "reference": PROBLEM, "step": 3}], Options(test=1))
         assert [other.verdict for other in swept] == ["accepted", "wrong_answer"]
+        (caseless,) = judge.sweep(
+            [PLAIN], task=Task(name="t", version="1", files={}, tests=[], benchmarks=[], ranking_by="geom")
+        )
+        assert caseless.cause == "unsupported_task"
         assert judge.compare("pass", "pass").old.cause == "no_entry_point"
         assert judge.check_task(replace(find_task(BLEND), unsupported="No.")).failure.message == "No."
         with pytest.raises(InputError, match="no test 99"):

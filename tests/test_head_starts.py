@@ -21,8 +21,8 @@ TEST = Options(mode="test")
 def eager():
     """A judge that gives head starts on the processor, as it does on a GPU."""
     with Judge(BLEND, device="cpu") as judge:
-        assert judge.timers
-        (queue,) = judge._own.queues.values()
+        assert judge.pool.timers
+        (queue,) = judge.pool._queues.values()
         queue._executor.head_starts._waiting = queue._next_requests
         yield judge
 

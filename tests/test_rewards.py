@@ -299,7 +299,7 @@ def test_a_reference_leaves_nothing_for_another(cpu):
     looking = f"{FALLBACK}{mark}print(mark.exists())"
     outputs = [cpu.run(looking, TEST, reference=reference).output for reference in (marking, PROBLEM)]
     assert outputs == ["True\n", "False\n"]
-    (queue,) = cpu._own.queues.values()
+    (queue,) = cpu.pool._queues.values()
     assert judges_left() == 1
 
 

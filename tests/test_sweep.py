@@ -264,6 +264,7 @@ def test_a_cluster_stops_what_is_cancelled_and_closing_cancels_the_rest(caplog):
             wait_until(is_judging)
             assert endless.cancel()
             assert judge.submit(GOOD, kernelcup.Options(mode="test")).result(60).verdict == "accepted"
+            assert judge.compare("pass", "pass").old.cause == "no_entry_point"
             left = judge.submit(sleeper(1000))
             assert "no workers" not in caplog.text
             worker.kill()

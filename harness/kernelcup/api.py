@@ -9,9 +9,8 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 from typing_extensions import Self
@@ -22,40 +21,23 @@ from kernelcup.formats.kernelbench.problems import read_reference
 from kernelcup.formats.submissions import Source, read_source, read_sources, signed
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause
-from kernelcup.model.options import Options, Request
+from kernelcup.model.options import Options
 from kernelcup.model.run import Mode, Run, Verdict
 from kernelcup.model.submission import Reference, Submission
 from kernelcup.model.task import Task
-from kernelcup.protocol.jobs import Progress
-from kernelcup.results.compare import Comparison, compare_runs
+from kernelcup.results.compare import Comparison
 from kernelcup.results.database import private_files
 from kernelcup.results.soundness import Soundness
 from kernelcup.results.store import DEFAULT_PATH, Store
-from kernelcup.runner import judging
-from kernelcup.runner.devices import Device, find_devices
+from kernelcup.runner.devices import find_devices
 from kernelcup.runner.judges import OnProgress
-from kernelcup.runner.queue import DeviceQueue, Work
-from kernelcup.sweep.driver import Sweep
-from kernelcup.sweep.pool import LocalPool, Pool, Timer
-from kernelcup.sweep.requests import TaskChooser, request_with_reference, unreadable_run
+from kernelcup.sweep.driver import Sweep, TaskChooser, order_with_reference
+from kernelcup.sweep.pool import Capacity, LocalPool, Order, Pool, settle
 
 if TYPE_CHECKING:
     import torch
 
-    from kernelcup.sweep.remote import ServerPool
-
-__all__ = [
-    "Cause",
-    "Comparison",
-    "InputError",
-    "Judge",
-    "Mode",
-    "Options",
-    "Run",
-    "UnsavedRun",
-    "Verdict",
-    "check",
-]
+__all__ = ["Cause", "Comparison", "InputError", "Judge", "Mode", "Options", "Run", "Verdict", "check"]
 
 Result = TypeVar("Result")
 TaskName = str | Path | Task
@@ -71,25 +53,13 @@ class UnsavedRun(InputError):
         self.run = run
 
 
-class Capacity(NamedTuple):
-    devices: list[str]
-    """The names of the models that judge."""
-    on_gpu: bool
-    device_count: int
-    width: int
-    """How many unfinished runs keep all of them busy."""
-
-
 @dataclass
 class _Resources:
     """What a judge has opened in one process."""
 
     lock: threading.RLock = field(default_factory=threading.RLock)
     store: Store | None = None
-    queues: dict[Device, DeviceQueue] = field(default_factory=dict)
-    cluster: Pool | None = None
-    server: "ServerPool | None" = None
-    connections: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    pool: Pool | None = None
 
 
 class Judge:
@@ -112,8 +82,8 @@ class Judge:
     ) -> None:
         """`tasks` are folders in which names are looked up, and `private` are files that no entry may read.
 
-        With a `scheduler`, that Dask cluster takes the runs and the sweeps. With a `server`, which was
-        started by `serve --evaluate`, that one does all the judging.
+        With a `scheduler`, that Dask cluster does the judging. With a `server`, which was started by
+        `serve --evaluate`, that one does.
         """
         if server is not None and (not server.strip() or scheduler or device != "auto"):
             raise InputError(
@@ -137,30 +107,23 @@ class Judge:
     def close(self) -> None:
         """Cancels what is unfinished, and ends every process."""
         with (own := self._own).lock:
-            queues, store = own.queues, own.store
-            own.queues, own.store, own.cluster, own.server = {}, None, None, None
-        own.connections.close()
-        for queue in queues.values():
-            queue.close()
+            pool, store = own.pool, own.store
+            own.pool = own.store = None
+        if pool:
+            pool.close()
         if store:
             store.close()
 
     @property
-    def capacity(self) -> Capacity:
-        if remote := self._server() or self._joined_cluster():
-            names = {timer.device for timer in remote.timers}
-            on_gpu = any(timer.on_gpu for timer in remote.timers)
-        else:
-            devices = find_devices(self._device)
-            names, on_gpu = {device.name for device in devices}, devices[0].is_gpu
-        with self._pool(None) as pool:
-            return Capacity(sorted(names), on_gpu, pool.device_count, pool.width)
+    def pool(self) -> Pool:
+        """The devices that judge, which are opened on first use."""
+        with (own := self._own).lock:
+            own.pool = own.pool or self._open_pool(self._scheduler)
+            return own.pool
 
     @property
-    def timers(self) -> set[Timer]:
-        """Waits until every device is ready to judge."""
-        with self._pool(None) as pool:
-            return pool.timers
+    def capacity(self) -> Capacity:
+        return self.pool.capacity
 
     def run(
         self,
@@ -190,45 +153,28 @@ class Judge:
     ) -> Future[Run]:
         """Like `run`, without waiting. Cancelling the future stops the entry, even once it has begun."""
         submission = signed(read_source(source, _reference(reference, settings, task)), options.author)
-        request, on_progress = self._request(submission, options, task), on_progress or self._on_progress
-        if isinstance(request, Run):
-            return _finished(request)
+        if submission.reference and task is None:
+            order = order_with_reference(submission, options)
+        else:
+            order = Order.of("run", self._task_of([submission], task), [submission], options)
+        if isinstance(order, Run):
+            return _finished(order)
         store = self._opened_store() if options.mode is Mode.LEADERBOARD else None
         if submission.unreadable:
-            judged = _finished(unreadable_run(request))
-        elif server := self._server():
-            judged = server.submit(request, on_progress)
-        elif cluster := self._joined_cluster():
-            # A cluster says nothing more until it has finished.
-            on_progress(Progress("waiting"))
-            judged = cluster.submit(request)
-        else:
-            judged = self._add(partial(judging.judge_one, request), on_progress, request)
-        return _saved_when_done(judged, store)
+            return _saved_when_done(_finished(order.unjudged(Cause.UNREADABLE, submission.unreadable)), store)
+        return _saved_when_done(self.pool.submit(order, on_progress or self._on_progress), store)
 
     def compare(
         self, old: Source, new: Source, options: Options = DEFAULTS, *, task: TaskName | None = None
     ) -> Comparison:
-        return _minding_imports(_awaited(self.submit_comparison(old, new, options, task=task)))
-
-    def submit_comparison(
-        self, old: Source, new: Source, options: Options, *, task: TaskName | None
-    ) -> Future[Comparison]:
-        submissions = [signed(read_source(source), options.author) for source in (old, new)]
-        chosen, choices = self._task_of(submissions, task), replace(options.choices, mode=Mode.BENCHMARK)
-        requests = [Request(chosen, submission, choices, options.limits) for submission in submissions]
-        if server := self._server():
-            return server.compare(requests)
-        return self._add(lambda *context: compare_runs(*judging.judge_in_turns(requests, *context)))
+        both = [signed(read_source(source), options.author) for source in (old, new)]
+        order = Order.of("compare", self._task_of(both, task), both, replace(options, mode=Mode.BENCHMARK))
+        return _minding_imports(_awaited(self.pool.submit(order, self._on_progress)))
 
     def check_task(self, task: TaskName | None = None, options: Options = DEFAULTS) -> Soundness:
-        return _awaited(self.submit_check(task, options))
-
-    def submit_check(self, task: TaskName | None, options: Options) -> Future[Soundness]:
-        checked = self._given(task) or find_hinted(None, self._collections)
-        if server := self._server():
-            return server.check_task(checked, options.limits)
-        return self._add(partial(judging.check_task, checked, options.limits))
+        order = Order.of("check", self._given(task) or find_hinted(None, self._collections), [], options)
+        future: Future[Soundness] = self.pool.submit(order, self._on_progress)
+        return _awaited(future)
 
     def sweep(
         self,
@@ -249,8 +195,9 @@ class Judge:
         with contextlib.ExitStack() as stack:
             path = self._store_path or Path(stack.enter_context(tempfile.TemporaryDirectory()), "sweep.db")
             store = stack.enter_context(Store(path, writing=True))
-            pool = stack.enter_context(self._pool(scheduler))
-            yield from Sweep(pool, store, again).run(map(chooser.request, submissions))
+            cluster = None if scheduler is None else contextlib.closing(self._open_pool(scheduler))
+            pool = stack.enter_context(cluster) if cluster else self.pool
+            yield from Sweep(pool, store, again).run(map(chooser.order, submissions))
 
     @property
     def _own(self) -> _Resources:
@@ -264,11 +211,6 @@ class Judge:
             return self._task
         return task if isinstance(task, Task) else find_task(task, self._collections)
 
-    def _request(self, submission: Submission, options: Options, task: TaskName | None) -> Request | Run:
-        if submission.reference and task is None:
-            return request_with_reference(submission, options)
-        return Request(self._task_of([submission], task), submission, options.choices, options.limits)
-
     def _task_of(self, submissions: list[Submission], task: TaskName | None) -> Task:
         if task is None and (reference := submissions[-1].reference):
             return read_reference(reference)
@@ -276,51 +218,23 @@ class Judge:
         chosen = self._given(task or submissions[-1].task)
         return chosen or find_hinted(next(filter(None, hints), None), self._collections)
 
-    def _add(
-        self, work: Work[Result], on_progress: OnProgress | None = None, request: Request | None = None
-    ) -> Future[Result]:
-        """Gives the work to the least busy device. Another is started only when the others have work."""
-        with (own := self._own).lock:
-            devices = find_devices(self._device)
-            device = min(devices, key=lambda device: len(own.queues.get(device, ())))
-            return self._queue(device, len(devices)).add(work, on_progress or self._on_progress, request)
+    def _open_pool(self, scheduler: str | None) -> Pool:
+        # Each is imported here, so that a local run waits for neither Dask nor an HTTP library.
+        if scheduler is not None:
+            try:
+                from kernelcup.sweep.cluster import ClusterPool
+            except ModuleNotFoundError:
+                message = "A scheduler needs Dask: install kernelcup with its `cluster` extra."
+                raise InputError(message) from None
+            return ClusterPool(scheduler, self._device)
+        if self._address:
+            from kernelcup.sweep.remote import ServerPool
 
-    def _queue(self, device: Device, devices_in_all: int) -> DeviceQueue:
-        with (own := self._own).lock:
-            if device not in own.queues:
-                stores = [self._store_path, os.environ.get("KERNELCUP_STORE"), DEFAULT_PATH]
-                secret_files = [file for store in stores if store for file in private_files(Path(store))]
-                own.queues[device] = DeviceQueue(device, secret_files + self._private, devices_in_all)
-            return own.queues[device]
-
-    def _server(self) -> "ServerPool | None":
-        with (own := self._own).lock:
-            if own.server is None and self._address:
-                # It is imported here, so that a local run does not wait for an HTTP library.
-                from kernelcup.sweep.remote import ServerPool
-
-                own.server = own.connections.enter_context(contextlib.closing(ServerPool(self._address)))
-            return own.server
-
-    def _joined_cluster(self) -> Pool | None:
-        with (own := self._own).lock:
-            if own.cluster is None and self._scheduler:
-                own.cluster = own.connections.enter_context(self._pool(self._scheduler))
-            return own.cluster
-
-    def _pool(self, scheduler: str | None) -> contextlib.AbstractContextManager[Pool]:
-        if scheduler is None:
-            if remote := self._server() or self._joined_cluster():
-                return contextlib.nullcontext(remote)
-            devices = find_devices(self._device)
-            return contextlib.nullcontext(
-                LocalPool([self._queue(device, len(devices)) for device in devices])
-            )
-        try:
-            from kernelcup.sweep.cluster import ClusterPool
-        except ModuleNotFoundError:
-            raise InputError("A scheduler needs Dask: install kernelcup with its `cluster` extra.") from None
-        return contextlib.closing(ClusterPool(scheduler, self._device))
+            return ServerPool(self._address)
+        stores = [self._store_path, os.environ.get("KERNELCUP_STORE"), DEFAULT_PATH]
+        secret_files = [file for store in stores if store for file in private_files(Path(store))]
+        devices = find_devices(self._device)
+        return LocalPool(devices, secret_files + self._private, len(devices))
 
     def _opened_store(self) -> Store | None:
         with (own := self._own).lock:
@@ -417,11 +331,7 @@ def _saved_when_done(first: Future[Run], store: Store | None) -> Future[Run]:
     def go_on(_: object) -> None:
         if first.cancelled():
             second.cancel()
-        if second.set_running_or_notify_cancel():
-            try:
-                second.set_result(_saved(store, first.result()))
-            except Exception as error:
-                second.set_exception(error)
+        settle(second, lambda: _saved(store, first.result()))
 
     first.add_done_callback(go_on)
     second.add_done_callback(lambda _: first.cancel())

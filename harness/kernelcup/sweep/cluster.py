@@ -11,15 +11,14 @@ from typing import Any
 import pynvml
 from distributed import Client, KilledWorker, get_worker, secede
 from distributed import TimeoutError as ClusterTimeout
+from msgspec.structs import replace
 
 from kernelcup.model.errors import InputError
-from kernelcup.model.failure import Cause, Failure
-from kernelcup.model.options import Request
-from kernelcup.model.run import Run
-from kernelcup.results.scoring import unjudged_run
+from kernelcup.model.failure import Cause
+from kernelcup.protocol.jobs import Progress
 from kernelcup.runner.devices import find_devices
-from kernelcup.runner.queue import DeviceQueue
-from kernelcup.sweep.pool import LocalPool, Timer
+from kernelcup.runner.judges import OnProgress
+from kernelcup.sweep.pool import Capacity, LocalPool, Order, Timer, settle
 
 RESOURCE = "GPU"
 CONNECTING_S = 15
@@ -35,54 +34,36 @@ class ClusterPool:
     def __init__(self, address: str, device: str) -> None:
         self._device = device
         self._closed = threading.Event()
-        self._sent: dict[Any, Future[Run]] = {}
+        self._sent: dict[Any, Future[Any]] = {}
         try:
             self._client = Client(address, timeout=CONNECTING_S, set_as_default=False)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"The scheduler at {address} cannot be reached: {error}") from None
         threading.Thread(target=self._say_when_waiting, args=[address], daemon=True).start()
         try:
-            surveyed = self._survey(address)
+            capacities, timers = zip(*self._survey(address), strict=True)
         except BaseException:
             self.close()
             raise
-        self.timers: set[Timer] = set().union(*(timers for timers, _ in surveyed))
-        # A worker holds the entry that it judges, and those that its spare cores build.
-        self._held_by_each = 1 + min(builders for _, builders in surveyed)
+        self.timers: set[Timer] = set().union(*timers)
+        self._on_gpu = any(capacity.on_gpu for capacity in capacities)
+        # A worker holds the entry that it judges and those that it builds. One more waits at the scheduler.
+        self._held_by_each: int = min(capacity.width for capacity in capacities) - 1
 
     @property
-    def device_count(self) -> int:
+    def capacity(self) -> Capacity:
         # The scheduler is asked every time, since workers come and go.
-        return len(self._client.nthreads())
+        names, workers = sorted({timer.device for timer in self.timers}), len(self._client.nthreads())
+        return Capacity(names, self._on_gpu, workers, (self._held_by_each + 1) * workers + 2)
 
-    @property
-    def width(self) -> int:
-        return (self._held_by_each + 1) * self.device_count + 2
-
-    def submit(self, request: Request) -> Future[Run]:
-        task, submission, choices, _ = request
-        result: Future[Run] = Future()
-
-        def deliver(job: Any) -> None:
-            del self._sent[job]
-            if not result.set_running_or_notify_cancel():
-                return
-            try:
-                result.set_result(job.result())
-            except KilledWorker:
-                message = "Every machine that was given this entry was lost while it judged it."
-                failure = Failure(Cause.MACHINE_FAILED, message)
-                result.set_result(unjudged_run(submission, choices, failure, task.name, task.version))
-            except BaseException as error:
-                result.set_exception(
-                    InputError(f"The cluster could not judge {submission.entry.name}: {error!r}")
-                )
-
-        work = functools.partial(_judge, request, self._device)
+    def submit(self, order: Order, on_progress: OnProgress) -> Future[Any]:
+        # A cluster says nothing more until it has finished.
+        on_progress(Progress("waiting"))
+        work = functools.partial(_carry_out, order, self._device)
         share = RESOURCE_PARTS // self._held_by_each / RESOURCE_PARTS
         job = self._client.submit(work, resources={RESOURCE: share}, pure=False)
-        self._sent[job] = result
-        job.add_done_callback(deliver)
+        result = self._sent[job] = Future()
+        job.add_done_callback(lambda _: settle(self._sent.pop(job), lambda: _outcome(job, order)))
         result.add_done_callback(lambda _: result.cancelled() and job.cancel())
         return result
 
@@ -108,7 +89,7 @@ class ClusterPool:
                     f"dask worker {address} --resources {RESOURCE}=1 --nthreads 1 --no-nanny"
                 )
 
-    def _survey(self, address: str) -> list[tuple[set[Timer], int]]:
+    def _survey(self, address: str) -> list[tuple[Capacity, set[Timer]]]:
         try:
             self._client.wait_for_workers(1, timeout=FIRST_WORKER_S)
         except ClusterTimeout:
@@ -119,26 +100,38 @@ class ClusterPool:
             raise InputError(
                 f"Start each worker of {address} with `--resources {RESOURCE}=1`, one for each GPU."
             )
-        return list(self._client.run(_timers_and_builders, self._device, workers=ours).values())
+        return list(self._client.run(_capacity_and_timers, self._device, workers=ours).values())
+
+
+def _outcome(job: Any, order: Order) -> Any:
+    try:
+        return job.result()
+    except KilledWorker:
+        message = "Every machine that was given this entry was lost while it judged it."
+        return order.unjudged(Cause.MACHINE_FAILED, message)
+    except BaseException as error:
+        name = order.submissions[-1].entry.name if order.submissions else order.task.name
+        raise InputError(f"The cluster could not judge {name}: {error!r}") from None
 
 
 @functools.cache
-def _own_queue(choice: str) -> DeviceQueue:
-    """The queue lives as long as the Dask worker, and its processes end when the worker does."""
+def _own_pool(choice: str) -> LocalPool:
+    """The pool lives as long as the Dask worker, and its processes end when the worker does."""
     device = find_devices(choice)[0]
     # A worker that was given no cores of its own shares the machine's with the other GPUs' workers.
     is_sharing = device.is_gpu and len(os.sched_getaffinity(0)) == os.cpu_count()
-    return DeviceQueue(device, devices_in_all=pynvml.nvmlDeviceGetCount() if is_sharing else 1)
+    return LocalPool([device], [], devices_in_all=pynvml.nvmlDeviceGetCount() if is_sharing else 1)
 
 
-async def _timers_and_builders(device: str) -> tuple[set[Timer], int]:
-    queue = _own_queue(device)
+async def _capacity_and_timers(device: str) -> tuple[Capacity, set[Timer]]:
+    pool = _own_pool(device)
     # This runs in a thread, or the worker would miss its heartbeats while torch is imported.
-    return await asyncio.to_thread(lambda: LocalPool([queue]).timers), queue.builders
+    return await asyncio.to_thread(lambda: (pool.capacity, pool.timers))
 
 
-def _judge(request: Request, device: str) -> Run:
-    worker, judging = get_worker(), LocalPool([_own_queue(device)]).submit(request)
+def _carry_out(order: Order, device: str) -> Any:
+    worker = get_worker()
+    judging = _own_pool(device).submit(replace(order, is_of_many=True), lambda progress: None)
     job = worker.state.tasks[worker.get_current_task()]
     # This frees the worker's one thread for the next entry, which is built while this one is judged.
     secede()

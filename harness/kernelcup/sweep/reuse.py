@@ -19,8 +19,7 @@ class KnownRuns:
 
     def __init__(self, store: Store, timers: set[Timer], again: bool) -> None:
         """With `again`, only runs from now on count."""
-        self._store, self._again = store, again
-        self._timers = {(timer.device, timer.method) for timer in timers}
+        self._store, self._timers, self._again = store, timers, again
         self._devices = {timer.device for timer in timers} | {NO_DEVICE}
         self._began = now()
         self._own_altered: set[str] = set()

@@ -23,7 +23,8 @@ from kernelcup.server.evaluate.answers import Answers
 from kernelcup.server.evaluate.evaluations import Evaluations
 from kernelcup.server.evaluate.queue import Queue
 from kernelcup.server.exchanges import as_json
-from kernelcup.sweep.remote import Line, Offer, Order
+from kernelcup.sweep.pool import Order
+from kernelcup.sweep.remote import Line, Offer
 
 Body = TypeVar("Body")
 
@@ -33,7 +34,7 @@ LINES = "application/x-ndjson"
 def make_app(queue: Queue, answers: Answers, token: str) -> FastAPI:
     """Waits until the devices are ready. Without a token, whoever can connect may call."""
     capacity, started = queue.judge.capacity, time.monotonic()
-    offer = Offer(queue.judge.timers, capacity.device_count, min(capacity.width, queue.places))
+    offer = Offer(capacity._replace(width=min(capacity.width, queue.places)), queue.judge.pool.timers)
     evaluations = Evaluations(queue, answers)
 
     async def authorise(request: Request) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from concurrent.futures import Future
 from typing import Any
 
 import msgspec
@@ -11,9 +10,11 @@ from msgspec.structs import replace
 from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
 from kernelcup.protocol.jobs import Progress
-from kernelcup.runner.judges import OnProgress
 from kernelcup.server.evaluate.queue import Queue
-from kernelcup.sweep.remote import HEARTBEAT_S, Line, Order
+from kernelcup.sweep.pool import Order
+from kernelcup.sweep.remote import HEARTBEAT_S, Line
+
+ENTRIES_BY_KIND = {"run": 1, "compare": 2, "check": 0}
 
 
 def answer(order: Order, queue: Queue) -> AsyncIterator[bytes]:
@@ -36,7 +37,7 @@ def answer(order: Order, queue: Queue) -> AsyncIterator[bytes]:
             work.cancel()
 
     queue.require_room(1)
-    work = queue.hold(_begin(order, queue, on_progress))
+    work = queue.hold(queue.judge.pool.submit(_admitted(order, queue), on_progress))
     return lines()
 
 
@@ -44,19 +45,13 @@ def encode(line: Line[Any]) -> bytes:
     return msgspec.json.encode(line) + b"\n"
 
 
-def _begin(order: Order, queue: Queue, on_progress: OnProgress) -> Future[Any]:
+def _admitted(order: Order, queue: Queue) -> Order:
     if order.release != VERSION:
         raise InputError(f"The server runs kernelcup {VERSION}, and this is {order.release}. Use the same.")
     if order.task.data_folders:
         raise InputError(f"The inputs of {order.task.name} are files, and a server reads none for a caller.")
-    task = replace(order.task, is_untrusted=True)
-    timeout_s = order.limits.timeout_s or task.timeout_s(order.choices.mode)
+    if len(order.submissions) != ENTRIES_BY_KIND[order.kind]:
+        raise InputError(f"An order to {order.kind} cannot have {len(order.submissions)} entries.")
+    timeout_s = order.limits.timeout_s or order.task.timeout_s(order.choices.mode)
     options = queue.options(order.choices, replace(order.limits, timeout_s=timeout_s))
-    match order.kind, order.submissions:
-        case "run", [submission]:
-            return queue.judge.submit(submission, options, task=task, on_progress=on_progress)
-        case "compare", [old, new]:
-            return queue.judge.submit_comparison(old, new, options, task=task)
-        case "check", []:
-            return queue.judge.submit_check(task, options)
-    raise InputError(f"An order to {order.kind} cannot have {len(order.submissions)} entries.")
+    return replace(order, task=replace(order.task, is_untrusted=True), limits=options.limits)
