@@ -124,7 +124,22 @@ def test_a_table_behind_a_link_is_read(gate):
     write("src/mylib/inner.py", WRONG)
     assert gate() == [f"{NAME}: failed, wrong_answer"]
     Path("pyproject.toml").unlink()
-    assert gate() == ["pyproject.toml: failed, its link has changed, so the base's rows were not judged"]
+    judged = [f"{NAME}: deleted, deleted", f"{NAME}: failed, wrong_answer"]
+    assert gate() == judged
+    Path("pyproject.toml").symlink_to(write("src/other.toml", ""))
+    assert gate() == judged
+    Path("src/other.toml").unlink()
+    assert gate() == ["pyproject.toml: failed, unreadable", judged[-1]]
+
+
+def test_a_table_outside_the_repository_is_not_read(gate):
+    start_library()
+    Path("pyproject.toml").unlink()
+    Path("pyproject.toml").symlink_to(ROOT / "pyproject.toml")
+    assert gate() == [
+        "pyproject.toml: failed, a link that leaves the tasks and entries",
+        "pyproject.toml: failed, unreadable",
+    ]
 
 
 def test_a_renamed_function_is_compared_with_what_it_was(gate):

@@ -55,10 +55,8 @@ class Gatekeeper:
 
     def entry(self, change: Change, task: Task, changed_task: Task | None) -> Check:
         """`task` is the base's. The change's own version of it can only add to the demands."""
-        if change.new is None:
-            return Check(change.path, "deleted", "deleted")
-        if isinstance(change.new, str):
-            return Check(change.path, "failed", "unreadable", change.new)
+        if not isinstance(change.new, Entry):
+            return Check(change.path, "failed", "unreadable", str(change.new))
         # Loops time the whole call precisely. Without a baseline, none of their times reaches its cache.
         check = self._tested_and_timed(change, change.new, replace(task, times_loops=True, baseline=None))
         if change.is_dropped and check.run and check.run.cause == Cause.NO_ENTRY_POINT:

@@ -77,60 +77,52 @@ class _Table(Struct, forbid_unknown_fields=True):
     entries: list[Declaration] = []
 
 
-def declared_in(snapshot: Path) -> list[Declaration] | str:
+def declared_in(tree: Path) -> list[Declaration] | str:
     """Gives the rows of the table, or why they cannot be read."""
-    if not (snapshot / PROJECT_FILE).is_file():
+    file = tree / PROJECT_FILE
+    if file.is_symlink() and not (file.is_file() and file.resolve().is_relative_to(tree)):
+        return "It is a link, and leads to no file of the repository."
+    if not file.is_file():
         return []
     try:
-        tools = tomllib.loads(read_text(snapshot / PROJECT_FILE).translate(PLAIN_SPACES)).get("tool")
+        tools = tomllib.loads(read_text(file).translate(PLAIN_SPACES)).get("tool")
         table = msgspec.convert(tools.get("kernelcup", {}) if isinstance(tools, dict) else {}, _Table)
     except (InputError, tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
-        return str(error).replace(f"{snapshot}/", "")
+        return str(error).replace(f"{tree}/", "")
     return table.entries
 
 
 class Library:
     """The base's table decides what is checked, and the change's table can only add to it."""
 
-    def __init__(self, snapshots: Snapshots, trees: Snapshots) -> None:
-        """The tables come from `snapshots`, and the code from `trees`."""
-        self._trees = trees
-        base, fork, proposed = map(declared_in, snapshots)
+    def __init__(self, trees: Snapshots) -> None:
+        self.trees = trees
+        base, fork, proposed = map(declared_in, trees)
         self.fault = proposed if isinstance(proposed, str) else None
         """Why the change's table cannot be read."""
         # If the base's table broke after the fork, the fork's decides, or its rows would go unjudged.
         tables = fork if isinstance(base, str) else base, fork, proposed
-        self._base, self._fork, self._proposed = ([] if isinstance(t, str) else t for t in tables)
-
-    @property
-    def tasks(self) -> set[str]:
-        return {row.task for row in self._base + self._proposed if row.task}
-
-    @property
-    def own_tasks(self) -> list[str]:
+        self._tables = [[] if isinstance(table, str) else table for table in tables]
+        rows = self._tables[0] + self._tables[-1]
+        self.tasks = {row.task for row in rows if row.task}
+        self.own_tasks = list(dict.fromkeys(row.task_key for row in rows if not row.task))
         """The keys of the tasks that rows make from a reference."""
-        return list(dict.fromkeys(row.task_key for row in self._base + self._proposed if not row.task))
 
-    def revisions_of_task(self, key: str) -> list[Task | str | None]:
+    def revisions_of_task(self, key: str) -> Iterator[Task | str | None]:
         """Reads a row's own task at the base, at the fork and in the change, wherever it is declared."""
-        rows = (
-            [row for row in table if row.task_key == key]
-            for table in (self._base, self._fork, self._proposed)
-        )
-        return [
-            found[0].read_task(tree) if found else None for found, tree in zip(rows, self._trees, strict=True)
-        ]
+        for table, tree in zip(self._tables, self.trees, strict=True):
+            yield next((row.read_task(tree) for row in table if row.task_key == key), None)
 
     def changes(self, task: str, is_touched: IsTouched) -> Iterator[Change]:
         base, fork, proposed = (
             {(row.function, row.root_in(tree)): row for row in table if row.task_key == task}
-            for table, tree in zip((self._base, self._fork, self._proposed), self._trees, strict=True)
+            for table, tree in zip(self._tables, self.trees, strict=True)
         )
         dropped = [fork[key] for key in base if key in fork and key not in proposed and not self.fault]
         for key, row in base.items():
             # Each revision knows best which further files it needs.
-            old = fork.get(key, row).read(self._trees.fork)
-            new = proposed.get(key, row).read(self._trees.change)
+            old = fork.get(key, row).read(self.trees.fork)
+            new = proposed.get(key, row).read(self.trees.change)
             if is_dropped := fork.get(key) in dropped:
                 yield Change(str(row), None)
             if isinstance(new, str):
@@ -141,8 +133,8 @@ class Library:
                 yield Change(str(row), new, old, is_dropped=is_dropped)
         for row in (row for key, row in proposed.items() if key not in base and key not in fork):
             earlier = _forerunner(row, dropped)
-            was = earlier.read(self._trees.fork) if earlier else None
-            yield Change(str(row), row.read(self._trees.change), was, str(earlier or row))
+            was = earlier.read(self.trees.fork) if earlier else None
+            yield Change(str(row), row.read(self.trees.change), was, str(earlier or row))
 
 
 def _forerunner(row: Declaration, dropped: list[Declaration]) -> Declaration | None:

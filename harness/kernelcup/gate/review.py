@@ -4,6 +4,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -44,16 +46,13 @@ def review(
     with tempfile.TemporaryDirectory(prefix="kernelcup-") as name:
         folder = Path(name).resolve()
         inner = {path: _within(path, repository) for path in [*collections, bundled_tasks()]}
-        # The project's file may be a link to another place in the repository.
-        table = _within(repository.root / PROJECT_FILE, repository) or PROJECT_FILE
-        paths = [*ROOTS, PROJECT_FILE, str(table)]
+        paths = [*ROOTS, PROJECT_FILE]
         snapshots = trees = Snapshots(
             repository.copy_commit(tip, folder / "base", [*paths, *map(str, filter(None, inner.values()))]),
             repository.copy_commit(fork, folder / "fork", paths),
             repository.copy_working_tree(folder / "change", paths),
         )
-        yield from _remove_escaping_links(snapshots)
-        # Only a library needs all of its files, and its links may lead anywhere among them.
+        # Only a library needs all of its files. So does a linked table, whose target may lie anywhere.
         if any(map(declared_in, snapshots)):
             whole_fork = repository.copy_commit(fork, folder / "whole-fork")
             trees = Snapshots(
@@ -63,16 +62,9 @@ def review(
             )
         searched = _in_order_of_trust(inner, snapshots.base)
         edited = [path for path in repository.changed_since(fork) if path.suffix not in PROSE_SUFFIXES]
-        library = Library(snapshots, trees)
+        library = Library(trees)
         under_way = _Review(repository.root, edited, snapshots, library, gatekeeper, searched, every_entry)
-        runs = []
-        for check in under_way.checks():
-            runs += [check.run] if check.run else []
-            yield _presentable(check, snapshots)
-        if library.tasks or library.own_tasks:
-            within = (path.relative_to(repository.root) for path in edited)
-            code = [path for path in within if path.parts[0] not in ROOTS]
-            yield from (_presentable(check, snapshots) for check in uncovered_kernels(trees, code, runs))
+        yield from (_presentable(check, snapshots) for check in under_way.checks())
         # What was read in a copy is an input of the gate where it lies in the repository.
         for path in [path.relative_to(folder) for path in INPUTS.paths if path.is_relative_to(folder)]:
             INPUTS.add(repository.root.joinpath(*path.parts[1:]))
@@ -126,8 +118,7 @@ def _remove_escaping_links(snapshots: Snapshots) -> Iterator[Check]:
     for link in escaping_links(snapshots.change):
         path = link.relative_to(snapshots.change)
         if not (snapshots.fork / path).is_symlink() or (snapshots.fork / path).readlink() != link.readlink():
-            summary = "a link that leaves the tasks and entries"
-            yield Check(valid_unicode(str(path)), "failed", summary)
+            yield Check(str(path), "failed", "a link that leaves the tasks and entries")
         link.unlink()
     for link in escaping_links(snapshots.fork):
         link.unlink()
@@ -137,7 +128,7 @@ def _remove_escaping_links(snapshots: Snapshots) -> Iterator[Check]:
 class _Review:
     root: Path
     edited: list[Path]
-    """The files of the working tree that the change touched, other than prose."""
+    """The files of the working tree that the change touched, from its root, other than prose."""
     snapshots: Snapshots
     library: Library
     gatekeeper: Gatekeeper
@@ -145,65 +136,61 @@ class _Review:
     every_entry: bool
 
     def checks(self) -> Iterator[Check]:
-        base, fork, change = self.snapshots
+        yield from _remove_escaping_links(self.snapshots)
+        _, fork, change = self.snapshots
         for stray in sorted(strays(change) - strays(fork)):
             yield Check(stray, "failed", "an entry must lie in the folder of its task")
         if fault := self.library.fault:
             yield Check(PROJECT_FILE, "failed", "unreadable", fault)
-        if (base / PROJECT_FILE).is_symlink() and not (base / PROJECT_FILE).exists():
-            yield Check(PROJECT_FILE, "failed", "its link has changed, so the base's rows were not judged")
-        for name in sorted(task_folders(change, *ROOTS) | task_folders(fork, *ROOTS) | self.library.tasks):
-            yield from self._task(name)
-        for key in self.library.own_tasks:
-            yield from self._own_task(key)
+        names = sorted(task_folders(change, *ROOTS) | task_folders(fork, *ROOTS) | self.library.tasks)
+        runs = []
+        for check in chain(*map(self._task, names), *map(self._own_task, self.library.own_tasks)):
+            runs += [check.run] if check.run else []
+            yield check
+        if self.library.tasks or self.library.own_tasks:
+            code = [path for path in self.edited if path.parts[0] not in ROOTS]
+            yield from uncovered_kernels(self.library.trees, code, runs)
 
     def _task(self, name: str) -> Iterator[Check]:
         path = f"{TASKS}/{name}"
         base, fork, proposed = (_task_in(snapshot, name) for snapshot in self.snapshots)
         judging = base if isinstance(base, Task) else _task_named(name, self.collections)
-        changed = proposed if isinstance(proposed, Task) and _demands(proposed) != _demands(fork) else None
-        if changed:
+        if changed := _if_changed(proposed, fork):
             yield self.gatekeeper.task(path, changed, "a changed task" if judging else "a new task")
         elif isinstance(proposed, str) and proposed != fork:
             yield Check(path, "failed", "unreadable", proposed)
         elif proposed is None and fork is not None:
             yield Check(path, "deleted", "deleted")
 
-        is_touched = partial(self._is_touched, changed)
+        is_touched = partial(self._is_touched, changed is not None)
         before, after = entries_of(self.snapshots.fork, name), entries_of(self.snapshots.change, name)
         for change in [*changes_between(before, after, is_touched), *self.library.changes(name, is_touched)]:
-            yield self._minding_imports(change, self._entry(change, name, judging, changed))
+            check = self._entry(change, judging, changed)
+            yield check or Check(change.path, "failed", f"there is no task '{name}' to judge it")
 
     def _own_task(self, key: str) -> Iterator[Check]:
         base, fork, proposed = self.library.revisions_of_task(key)
-        judging = base if isinstance(base, Task) else None
-        changed = proposed if isinstance(proposed, Task) and _demands(proposed) != _demands(fork) else None
-        is_broken = isinstance(proposed, str) and proposed != fork
-        for change in self.library.changes(key, lambda entry: is_broken or self._is_touched(changed, entry)):
-            if change.new is not None and (is_broken or not (judging or changed)):
-                fault = proposed if isinstance(proposed, str) else str(base)
-                yield Check(change.path, "failed", "its reference or inputs cannot be read", fault)
-            else:
-                yield self._minding_imports(change, self._entry(change, key, judging, changed))
+        changed, is_broken = _if_changed(proposed, fork), isinstance(proposed, str) and proposed != fork
+        judging = base if isinstance(base, Task) and not is_broken else None
+        fault = proposed if isinstance(proposed, str) else str(base)
+        for change in self.library.changes(key, partial(self._is_touched, is_broken or changed is not None)):
+            check = self._entry(change, judging, changed)
+            yield check or Check(change.path, "failed", "its reference or inputs cannot be read", fault)
 
-    def _is_touched(self, changed_task: Task | None, entry: Entry | str) -> bool:
-        return self.every_entry or changed_task is not None or self._imports_edited_code(entry)
+    def _is_touched(self, has_task_changed: bool, entry: Entry | str) -> bool:
+        return self.every_entry or has_task_changed or self._imports_edited_code(entry)
 
-    def _minding_imports(self, change: Change, check: Check) -> Check:
-        if check.status != "passed" or check.run is None:
-            return check
-        outside = self._outside_imports(change.old, change.new, loaded=check.run.imported)
-        return _not_vouched_for(check, outside) if outside else check
-
-    def _entry(self, change: Change, name: str, judging: Task | None, changed: Task | None) -> Check:
-        if judging:
-            return self.gatekeeper.entry(change, judging, changed)
-        if changed:
-            check = self.gatekeeper.entry(change, changed, None)
-            return replace(check, summary=f"{check.summary} (by a new task)")
+    def _entry(self, change: Change, judging: Task | None, changed: Task | None) -> Check | None:
+        """Gives None for an entry that has no task to judge it."""
         if change.new is None:
             return Check(change.path, "deleted", "deleted")
-        return Check(change.path, "failed", f"there is no task '{name}' to judge it")
+        if not (task := judging or changed):
+            return None
+        check = self.gatekeeper.entry(change, task, changed if judging else None)
+        passed = check.run if check.status == "passed" else None
+        if passed and (outside := self._outside_imports(change.old, change.new, loaded=passed.imported)):
+            return _not_vouched_for(check, outside)
+        return check if judging else replace(check, summary=f"{check.summary} (by a new task)")
 
     def _outside_imports(self, *revisions: Entry | str | None, loaded: Sequence[str] = ()) -> OutsideImports:
         # `pip install .` leaves a copy of the working tree among the installed packages.
@@ -218,7 +205,7 @@ class _Review:
     def _imports_edited_code(self, entry: Entry | str) -> bool:
         """What it imports may import more in turn, so every edit counts but those to tasks and entries."""
         return any(
-            path.relative_to(self.root).parts[0] not in ROOTS or (place and path.is_relative_to(place))
+            path.parts[0] not in ROOTS or (place and (self.root / path).is_relative_to(place))
             for place in self._outside_imports(entry).values()
             if not place or self.root in place.parents
             for path in self.edited
@@ -250,6 +237,9 @@ def _task_named(name: str, collections: list[Path]) -> Task | None:
         return None
 
 
-def _demands(task: Task | str | None) -> object:
-    """Picks out the parts of a task that can change a verdict."""
-    return (task.version, task.timeouts_s, task.unsupported) if isinstance(task, Task) else task
+def _if_changed(proposed: Task | str | None, fork: Task | str | None) -> Task | None:
+    """Gives the proposed task if it differs from the fork's in something that can change a verdict."""
+    if not isinstance(proposed, Task):
+        return None
+    demands = attrgetter("version", "timeouts_s", "unsupported")
+    return None if isinstance(fork, Task) and demands(fork) == demands(proposed) else proposed

@@ -58,18 +58,16 @@ class Repository:
         name, date, subject = self._git(
             "show", "--no-patch", "--no-show-signature", "--format=%H%n%cI%n%s"
         ).split("\n")[:3]
-        untracked = map(Path, self._git("ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1])
         is_dirty = self._git("diff", "--name-only", "HEAD", "--") or any(
             path.suffix in CODE_SUFFIXES or (path.parts[0] in ROOTS and path.suffix != ".pyc")
-            for path in untracked
+            for path in self._listed("ls-files", "--others", "--exclude-standard")
         )
         return Commit(f"{name}-dirty" if is_dirty else name, date, valid_unicode(subject))
 
     def changed_since(self, commit: str) -> list[Path]:
         """Lists the files that differ from the commit, whether or not the change is committed."""
-        names = self._git("diff", "-z", "--name-only", "--no-renames", commit, "--")
-        names += self._git("ls-files", "-z", "--others", "--exclude-standard")
-        return [self.root / name for name in names.split("\0") if name]
+        tracked = self._listed("diff", "--name-only", "--no-renames", commit, "--")
+        return tracked + self._listed("ls-files", "--others", "--exclude-standard")
 
     def copy_commit(self, commit: str, folder: Path, paths: Sequence[str] = ()) -> Path:
         """Copies the whole commit, unless `paths` are given."""
@@ -84,13 +82,15 @@ class Repository:
     def copy_working_tree(self, folder: Path, paths: Sequence[str] = ()) -> Path:
         """Copies uncommitted work too, but not what git ignores."""
         folder.mkdir()
-        names = self._git("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *paths)
-        for name in set(filter(None, names.split("\0"))):
+        for name in set(self._listed("ls-files", "--cached", "--others", "--exclude-standard", "--", *paths)):
             source = self.root / name
             if (source.is_symlink() or source.is_file()) and source.parent.resolve() == source.parent:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, folder / name, follow_symlinks=False)
         return folder
+
+    def _listed(self, command: str, *arguments: str) -> list[Path]:
+        return [Path(name) for name in self._git(command, "-z", *arguments).split("\0")[:-1]]
 
     def _git(self, *arguments: str, stdin: str = "", variables: dict[str, str] | None = None) -> str:
         try:
