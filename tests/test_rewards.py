@@ -22,7 +22,7 @@ from kernelcup.model.run import CaseResult, Environment, Location
 from kernelcup.model.submission import Reference
 from kernelcup.runner import baselines, judges
 from reward_support import DECOY, FALLBACK, HONEST, KERNEL, MODEL, PROBLEM, WRONG, reply
-from support import PLAIN, make_run, write
+from support import BLEND, PLAIN, make_run, write
 
 TEST = Options(mode="test")
 INDENTED = "".join(f"     {line}" for line in HONEST.splitlines(keepends=True))
@@ -256,14 +256,27 @@ def test_a_sweeps_lines_take_replies_and_references(cpu):
         {"source": reply(FALLBACK), "reference": PROBLEM.replace("+ 1", "+ 2"), "settings": "precision=bf16"},
         {"reply": "No.", "reference": PROBLEM},
         {"reply": FALLBACK, "reference": "pass"},
-        {"source": PLAIN.read_text(), "reference": "A paper", "reply": "yes", "task": "nothing"},
+        {"source": PLAIN.read_text(), "reference": "A paper", "reply": 1, "task": "nothing"},
     ]
     path = write("lines.jsonl", "\n".join(map(json.dumps, lines)))
     runs = list(cpu.sweep(path, TEST))
     verdicts = ["accepted", "wrong_answer", "compile_error", "task_error", "task_error"]
     assert [run.verdict for run in runs] == verdicts
     assert runs[0].task == runs[2].task and runs[1].task.endswith("@precision=bf16")
-    assert [runs[0].metadata, runs[4].metadata] == [{"step": 1}, {"reference": "A paper", "reply": "yes"}]
+    assert [runs[0].metadata, runs[4].metadata] == [{"step": 1}, {"reference": "A paper", "reply": 1}]
+
+
+def test_a_line_that_gives_its_code_twice_is_not_judged(cpu):
+    source = PLAIN.read_text()
+    lines = [
+        {"source": source, "reply": "No.", "step": 1},
+        {"source": source, "files": {"submission.py": source}},
+        {"source": None, "files": None, "reply": reply(source)},
+    ]
+    both, with_files, only_reply = cpu.sweep(lines, TEST, task=BLEND)
+    assert (both.cause, both.metadata) == ("unreadable", {"step": 1})
+    assert "`source` and `reply` each" in both.message and "`source` and `files` each" in with_files.message
+    assert only_reply.verdict == "accepted"
 
 
 def test_a_reference_reaches_no_file_and_no_socket(cpu):

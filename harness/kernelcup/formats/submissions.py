@@ -123,12 +123,16 @@ def _read_line(record: Any, name: str, origin: str) -> Submission:
     if "spec" in others and others.keys().isdisjoint([*Line.__struct_fields__, "reply"]):
         return _attempt(name, lambda: entry_from_solution(convert(record, Solution, origin), origin))
     code = {key: others.pop(key) for key in Line.__struct_fields__ if key in others}
-    reply = others.pop("reply") if not code and isinstance(others.get("reply"), str) else None
+    reply = others.pop("reply") if isinstance(others.get("reply"), str) else None
+    forms = [f"`{key}`" for key, value in (code | {"reply": reply}).items() if value is not None]
     reference = _take_reference(others, is_expected=reply is not None)
     if reference and isinstance(code.get("source"), str):
         reply = code["source"]
     name, author, task = _take(others, "name") or name, _take(others, "author"), _take(others, "task")
-    if reply is None:
+    if len(forms) > 1:
+        reason = f"{origin}: {' and '.join(forms)} each give the code. Keep one, and rename the other."
+        submission = _unreadable(name, InputError(reason))
+    elif reply is None:
         submission = _attempt(name, lambda: _entry_of(convert(record, Line, origin), name, origin))
     else:
         submission = _attempt(name, lambda: entry_from_source(code_in(reply), name))
