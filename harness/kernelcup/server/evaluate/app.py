@@ -6,7 +6,6 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator
-from concurrent.futures import Future
 from typing import Any
 
 import msgspec
@@ -21,13 +20,14 @@ from kernelcup.model import VERSION
 from kernelcup.model.errors import InputError
 from kernelcup.model.submission import now
 from kernelcup.protocol.http import TOKEN_VARIABLE
-from kernelcup.runner.judges import OnProgress
 from kernelcup.server.evaluate import kernelgym
 from kernelcup.server.evaluate.evaluations import Evaluations
 from kernelcup.server.evaluate.queue import Queue, Work
 from kernelcup.server.exchanges import Safeguards, as_json, decoded
-from kernelcup.sweep.remote import HEARTBEAT_S, Line, Offer, Order
+from kernelcup.sweep.pool import Order
+from kernelcup.sweep.remote import HEARTBEAT_S, Line, Offer
 
+ENTRIES_BY_KIND = {"run": 1, "compare": 2, "check": 0}
 LINES = "application/x-ndjson"
 
 
@@ -35,7 +35,7 @@ def make_app(evaluations: Evaluations, token: str) -> FastAPI:
     """Waits until the devices are ready. Without a token, whoever can connect may call."""
     queue = evaluations.queue
     capacity, started = queue.judge.capacity, time.monotonic()
-    offer = Offer(queue.judge.timers, capacity.device_count, min(capacity.width, queue.places))
+    offer = Offer(capacity._replace(width=min(capacity.width, queue.places)), queue.judge.pool.timers)
 
     async def authorise(request: Request) -> None:
         # A page in a browser can reach loopback too.
@@ -89,9 +89,9 @@ def make_app(evaluations: Evaluations, token: str) -> FastAPI:
     @router.post("/api/judge")
     async def judge(request: Request) -> Response:
         """This is the server's side of `Judge(server=URL)`."""
-        order = decoded(await request.body(), Order, msgspec.msgpack, strict=False)
+        order = _admitted(decoded(await request.body(), Order, msgspec.msgpack, strict=False), queue)
         queue.require_room(1)
-        lines = _lines(queue.hold(lambda on_progress: _submit(order, queue, on_progress)))
+        lines = _lines(queue.hold(lambda on_progress: queue.judge.pool.submit(order, on_progress)))
         # The header keeps nginx from holding the heartbeats back.
         return StreamingResponse(lines, media_type=LINES, headers={"X-Accel-Buffering": "no"})
 
@@ -131,22 +131,16 @@ def _token_in(request: Request) -> bytes:
     return credentials.strip().encode()
 
 
-def _submit(order: Order, queue: Queue, on_progress: OnProgress) -> Future[Any]:
+def _admitted(order: Order, queue: Queue) -> Order:
     if order.release != VERSION:
         raise InputError(f"The server runs kernelcup {VERSION}, and this is {order.release}. Use the same.")
     if order.task.data_folders:
         raise InputError(f"The inputs of {order.task.name} are files, and a server reads none for a caller.")
-    task = replace(order.task, is_untrusted=True)
-    timeout_s = order.limits.timeout_s or task.timeout_s(order.choices.mode)
-    options = queue.options(order.choices, replace(order.limits, timeout_s=timeout_s))
-    match order.kind, order.submissions:
-        case "run", [submission]:
-            return queue.judge.submit(submission, options, task=task, on_progress=on_progress)
-        case "compare", [old, new]:
-            return queue.judge.submit_comparison(old, new, options, task=task)
-        case "check", []:
-            return queue.judge.submit_check(task, options)
-    raise InputError(f"An order to {order.kind} cannot have {len(order.submissions)} entries.")
+    if len(order.submissions) != ENTRIES_BY_KIND[order.kind]:
+        raise InputError(f"An order to {order.kind} cannot have {len(order.submissions)} entries.")
+    timeout_s = order.limits.timeout_s or order.task.timeout_s(order.choices.mode)
+    limits = queue.allowed(replace(order.limits, timeout_s=timeout_s))
+    return replace(order, task=replace(order.task, is_untrusted=True), limits=limits)
 
 
 async def _lines(work: Work) -> AsyncIterator[bytes]:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from starlette.exceptions import HTTPException
 
 from kernelcup.model.entry import digest_of
 from kernelcup.model.errors import InputError
+from kernelcup.model.options import Limits, Options
 from kernelcup.model.run import Run
 from kernelcup.model.submission import now
 from kernelcup.server.evaluate.kernelgym import Answer, Request, answer_from
@@ -103,7 +104,8 @@ class Evaluations:
     def _begin(self, request: Request) -> asyncio.Task[Answer]:
         # After a restart, the id's earlier answer must not pass for this request's.
         self._answers.execute("DELETE FROM answers WHERE id = ?", [request.task_id])
-        submission, options = request.submission(), self.queue.options(request.choices, request.limits)
+        limits = self.queue.allowed(Limits(timeout_s=request.timeout, build_timeout_s=request.timeout))
+        submission, options = request.submission(), Options(mode=request.mode, **asdict(limits))
         work = self.queue.hold(lambda tell: self.queue.judge.submit(submission, options, on_progress=tell))
         answer = asyncio.create_task(self._finish(request, work.future))
         self._unfinished[request.task_id] = Unfinished(_digest(request), work, answer)

@@ -7,7 +7,6 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from kernelcup.formats.submissions import read_source
-from kernelcup.model.options import Choices, Limits
 from kernelcup.model.reward import lacks_own_kernels
 from kernelcup.model.run import Mode, Run, Verdict
 from kernelcup.model.submission import Reference, Submission, now
@@ -55,14 +54,10 @@ class Request(Struct, frozen=True, kw_only=True):
         return _is_on(self.run_triton_detection, self.enable_triton_detection)
 
     @property
-    def choices(self) -> Choices:
+    def mode(self) -> Mode:
         """On a GPU it takes a timed run to find a decoy."""
         is_timed = self.finds_decoys or _is_on(self.run_performance, self.measure_performance)
-        return Choices(mode=Mode.LEADERBOARD if is_timed else Mode.TEST)
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(timeout_s=self.timeout, build_timeout_s=self.timeout)
+        return Mode.LEADERBOARD if is_timed else Mode.TEST
 
     def submission(self) -> Submission:
         """The classes may have other names than KernelBench's, and then get those too."""

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 
 from kernelcup.api import Judge
 from kernelcup.model.errors import InputError
-from kernelcup.model.options import Choices, Limits, Options
+from kernelcup.model.options import Limits
 from kernelcup.protocol.jobs import Progress
 from kernelcup.runner.judges import OnProgress
 from kernelcup.runner.processes import memory_limit_bytes
@@ -59,7 +59,7 @@ class Queue:
         work.future.add_done_callback(self._release)
         return work
 
-    def options(self, choices: Choices, asked: Limits) -> Options:
+    def allowed(self, asked: Limits) -> Limits:
         """A caller may lower the operator's limits, and never raise them."""
         if asked.dump_folder:
             raise InputError("A server saves no tensors. Judge the entry on this machine to dump them.")
@@ -71,14 +71,13 @@ class Queue:
         memory_gb = ours.memory_limit_gb
         if asked.memory_limit_gb is not None:
             memory_gb = min(asked.memory_limit_gb, memory_limit_bytes(ours) / 1e9)
-        limits = replace(
+        return replace(
             asked,
             timeout_s=timeout_s,
             build_timeout_s=min(asked.build_timeout_s, ours.build_timeout_s),
             memory_limit_gb=memory_gb,
             require_sandbox=asked.require_sandbox or ours.require_sandbox,
         )
-        return Options(**asdict(choices), **asdict(limits))
 
     def _release(self, held: asyncio.Future[Any]) -> None:
         self._unfinished.discard(held)
