@@ -17,7 +17,6 @@ import psutil
 import uvicorn
 from click.testing import CliRunner
 
-from kernelcup.api import Capacity
 from kernelcup.cli.main import kernelcup
 from kernelcup.contest.finals import Final
 from kernelcup.contest.reading import read_contest
@@ -31,6 +30,7 @@ from kernelcup.model.submission import now
 from kernelcup.results.store import Store
 from kernelcup.server import hosting
 from kernelcup.server.app import make_app
+from kernelcup.sweep.pool import Capacity
 from support import BLEND, PLAIN, ROOT, RUNNER, make_run, wait_until, write
 
 STORE = Path("kernelcup.db")
@@ -224,7 +224,7 @@ def server_thread(judge=None, judging=True, **settings):
     """Without a judge, or without `judging`, submissions are queued and stay so."""
     contest = read_contest(write_contest(**settings))
     with Store(STORE, writing=True) as store, hosting.listen("127.0.0.1", 0) as listener:
-        store.database.read_beside_writes()
+        store.read_beside_writes()
         service = Service(contest, store, judge or ScriptedJudge(), Limits())
         server = uvicorn.Server(uvicorn.Config(make_app(service), log_level="warning"))
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -19,10 +19,12 @@ from msgspec.structs import replace
 from kernelcup import InputError, Judge, Options
 from kernelcup.formats.catalog import find_task
 from kernelcup.model.options import Limits
+from kernelcup.model.task import Task
 from kernelcup.rewards import slime, verl
 from kernelcup.server import hosting
-from kernelcup.server.evaluate import answers
+from kernelcup.server.evaluate import evaluations
 from kernelcup.server.evaluate.app import make_app
+from kernelcup.server.evaluate.evaluations import Evaluations
 from kernelcup.server.evaluate.queue import Queue
 from kernelcup.sweep import remote
 from reward_support import DECOY, FALLBACK, HANGING, HONEST, PROBLEM, WRONG, reply
@@ -36,12 +38,13 @@ BROKEN = "class ModelNew(:"
 @contextlib.contextmanager
 def evaluating(judge, places=8, token="", port=0, **limits):
     """A server in a thread, with the tests' warm judge."""
+    queue = Queue(judge, Limits(**limits), places)
     with (
         hosting.listen("127.0.0.1", port) as listener,
-        contextlib.closing(answers.Answers(Path("answers"))) as kept,
+        contextlib.closing(Evaluations(queue, Path("answers"))) as tasks,
         httpx.Client(base_url=hosting.address_of(listener), timeout=120) as client,
     ):
-        app = make_app(Queue(judge, Limits(**limits), places), kept, token)
+        app = make_app(tasks, token)
         server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=0))
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -88,7 +91,7 @@ def test_kernelgyms_fields_tell_each_kind_of_entry(cpu):
 
 
 def test_an_id_never_gives_another_requests_answer_and_only_the_latest_are_kept(cpu, monkeypatch):
-    monkeypatch.setattr(answers, "KEPT_ANSWERS", 2)
+    monkeypatch.setattr(evaluations, "KEPT_ANSWERS", 2)
     with evaluating(cpu) as client:
         first = client.post("/evaluate", json=task("a/b", "No code.")).json()
     with evaluating(cpu) as client:
@@ -165,6 +168,10 @@ def test_a_judge_works_through_a_server_as_it_does_here(cpu):
         assert (run.reward, run.metadata, run.entry.files) == (0.0, {"step": 3}, {"submission.py": code})
         swept = judge.sweep([PLAIN, {"reply": code, "reference": PROBLEM, "step": 3}], Options(test=1))
         assert [other.verdict for other in swept] == ["accepted", "wrong_answer"]
+        (caseless,) = judge.sweep(
+            [PLAIN], task=Task(name="t", version="1", files={}, tests=[], benchmarks=[], ranking_by="geom")
+        )
+        assert caseless.cause == "unsupported_task"
         assert judge.compare("pass", "pass").old.cause == "no_entry_point"
         assert judge.check_task(replace(find_task(BLEND), unsupported="No.")).failure.message == "No."
         with pytest.raises(InputError, match="no test 99"):

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Protocol
 
+import psutil
 import torch
 
 from kernelcup.cuda.driver import call, cuda
@@ -55,6 +56,10 @@ def shared_file(nbytes: int) -> int:
     # A worker that shrank the file would crash the judge on its next read.
     fcntl.fcntl(descriptor, F_ADD_SEALS, F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW)
     return descriptor
+
+
+def total_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info()[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
 def open_memory(on_gpu: bool) -> Memory:
