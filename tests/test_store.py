@@ -76,7 +76,8 @@ def test_a_board_has_each_authors_best_and_close_scores_share_a_rank():
 def test_an_author_is_told_why_a_slower_score_shares_the_lead(score_us, place, capsys):
     run = make_run(score_us, "bo")
     fill(make_run(100, "ada"), run)
-    show_standing(Terminal(), run, STORE)
+    with Store(STORE) as store:
+        show_standing(Terminal(), run, store)
     assert f"bo holds {place}" in capsys.readouterr().out
 
 

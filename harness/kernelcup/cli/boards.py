@@ -6,8 +6,8 @@ import click
 from msgspec.structs import replace
 
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import connect, existing_store
-from kernelcup.cli.output import STANDARD_OUTPUT, Output, write
+from kernelcup.cli.invocation import Invocation, command
+from kernelcup.cli.output import STANDARD_OUTPUT, write
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Run
 from kernelcup.report import text
@@ -32,7 +32,7 @@ ignore_contest_flag = click.option(
 )
 
 
-@click.command()
+@command
 @flags.task_filter
 @click.option("--all", "every_run", is_flag=True, help="Every run that counts, not only each author's best.")
 @click.option(
@@ -51,6 +51,7 @@ ignore_contest_flag = click.option(
 @flags.store
 @flags.json
 def leaderboard(
+    call: Invocation,
     task: str | None,
     every_run: bool,
     top: int | None,
@@ -58,34 +59,30 @@ def leaderboard(
     markdown_path: Path | None,
     live: bool,
     ignore_contest: bool,
-    server: str | None,
-    store_path: Path,
-    json_path: Path | None,
 ) -> None:
     """Show each board: one task version, on one model of device, by one timing method.
 
     The store of a contest shows the same boards as its site.
     """
-    output = Output(json_path, csv_path, markdown_path)
-    if server and (live or ignore_contest):
+    output = call.output(csv_path, markdown_path)
+    if call.server and (live or ignore_contest):
         raise click.UsageError("A server shows only its public boards.")
-    if server:
-        with connect(server) as remote:
-            served = remote.boards(task, every_run)
+    if call.server:
+        served = call.connect().boards(task, every_run)
         boards, phase, notices = served.boards, served.phase, served.notices
         nothing = "No run has been ranked yet."
     else:
-        with Store(store_path) as store:
-            scoreboard = scoreboard_of(store, task, ignore_contest)
-            results, notices = scoreboard.results(live), scoreboard.notices(live)
-            boards = [page_of(scoreboard, board, every_run, live)[0] for board in results.boards]
-            phase, nothing = results.phase, "" if boards else nothing_found(store, "ranked runs", task)
-            if not boards and store.history(task, limit=1):
-                nothing = f"No ranked run{f' of {task}' if task else ''} counts here. `history` says why."
+        store = call.store()
+        scoreboard = scoreboard_of(store, task, ignore_contest)
+        results, notices = scoreboard.results(live), scoreboard.notices(live)
+        boards = [page_of(scoreboard, board, every_run, live)[0] for board in results.boards]
+        phase, nothing = results.phase, "" if boards else nothing_found(store, "ranked runs", task)
+        if not boards and store.history(task, limit=1):
+            nothing = f"No ranked run{f' of {task}' if task else ''} counts here. `history` says why."
     show_notices(output.terminal, phase, notices, live)
     if not boards and not notices:
         output.terminal.line(nothing)
-    if STANDARD_OUTPUT not in (json_path, csv_path, markdown_path):
+    if STANDARD_OUTPUT not in (call.json_path, csv_path, markdown_path):
         show_boards(output.terminal, boards, top or TABLE_ROWS)
     boards = [replace(board, rows=board.rows[:top]) for board in boards]
     output.json({"boards": boards, "phase": phase, "notices": notices})
@@ -96,7 +93,7 @@ def leaderboard(
         write(markdown_path, boards_as_markdown(boards, notices))
 
 
-@click.command()
+@command
 @click.option(
     "--html", "html_path", type=flags.PATH, required=True, metavar="FILE", help="The page to write."
 )
@@ -112,13 +109,13 @@ def leaderboard(
 @ignore_contest_flag
 @flags.store
 def report(
+    call: Invocation,
     html_path: Path,
     task: str | None,
     top: int | None,
     no_sources: bool,
     live: bool,
     ignore_contest: bool,
-    store_path: Path,
 ) -> None:
     """Write the boards, their charts and their sources as one page that works offline.
 
@@ -126,12 +123,12 @@ def report(
     """
     from kernelcup.report.page import ABRIDGED, render_page
 
-    with existing_store(store_path, writing=False) as store:
-        output = Output(None, html_path)
-        if task and not store.history(task, limit=1):
-            raise InputError(nothing_found(store, "runs", task))
-        scoreboard = scoreboard_of(store, task, ignore_contest)
-        html, is_abridged = render_page(scoreboard, live, top, not no_sources, with_standings=task is None)
+    store = call.existing_store(writing=False)
+    output = call.output(html_path)
+    if task and not store.history(task, limit=1):
+        raise InputError(nothing_found(store, "runs", task))
+    scoreboard = scoreboard_of(store, task, ignore_contest)
+    html, is_abridged = render_page(scoreboard, live, top, not no_sources, with_standings=task is None)
     write(html_path, html)
     output.terminal.line(f"Wrote {html_path}.")
     if is_abridged:
@@ -144,11 +141,10 @@ def scoreboard_of(store: Store, task: str | None = None, ignore_contest: bool = 
     )
 
 
-def show_standing(terminal: Terminal, run: Run, store_path: Path) -> None:
-    with Store(store_path) as store:
-        scoreboard = scoreboard_of(store, run.task)
-        results, excluded = scoreboard.results(), scoreboard.counting.exclusion(run.id)
-        place = placing(run, scoreboard.team_name(run.author), results.boards, results.phase, excluded)
+def show_standing(terminal: Terminal, run: Run, store: Store) -> None:
+    scoreboard = scoreboard_of(store, run.task)
+    results, excluded = scoreboard.results(), scoreboard.counting.exclusion(run.id)
+    place = placing(run, scoreboard.team_name(run.author), results.boards, results.phase, excluded)
     terminal.line(f"Saved as {run.id[: text.SHORT_ID]}. {place}")
 
 

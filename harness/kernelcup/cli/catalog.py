@@ -7,8 +7,8 @@ import click
 import msgspec
 
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import connect
-from kernelcup.cli.output import STANDARD_OUTPUT, Output, write
+from kernelcup.cli.invocation import Invocation, command
+from kernelcup.cli.output import STANDARD_OUTPUT, write
 from kernelcup.formats.catalog import Listing, bundled_tasks, default_collections, find_task, visible_tasks
 from kernelcup.formats.entries import read_entry
 from kernelcup.formats.gpumode.folders import TASK_FILE
@@ -18,34 +18,31 @@ from kernelcup.formats.uploads import checked_entry
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.report.statements import show_statement
-from kernelcup.report.terminal import Grid
+from kernelcup.report.terminal import Grid, Terminal
 
 LANGUAGES = ("cute", "cutile", "helion", "tilelang")
 
 
-@click.command()
+@command
 @click.argument("given", metavar="[TASK | FOLDER...]", nargs=-1)
 @flags.collections
 @flags.server
 @flags.json
-def tasks(
-    given: tuple[str, ...], collections: tuple[Path, ...], server: str | None, json_path: Path | None
-) -> None:
+def tasks(call: Invocation, given: tuple[str, ...]) -> None:
     """List the bundled tasks and those in ./tasks, or those in a folder of problems or a dataset.
 
     For one task, show its description, its shapes and its tolerance.
     """
-    output, statement = Output(json_path), None
-    if server and len(given) > 1:
+    output, statement = call.output(), None
+    if call.server and len(given) > 1:
         raise click.UsageError("Give one task, or none.")
-    if len(given) == 1 and (server or not Path(split_settings(given[0])[0]).is_dir()):
-        statement = _statement(given[0], collections, server)
+    if len(given) == 1 and (call.server or not Path(split_settings(given[0])[0]).is_dir()):
+        statement = _statement(call, given[0])
         described = [_row(statement)]
-    elif server:
-        with connect(server) as remote:
-            described = [_row(statement) for statement in remote.statements()]
+    elif call.server:
+        described = [_row(statement) for statement in call.connect().statements()]
     else:
-        listings = visible_tasks([*map(Path, given)] or [*collections, *default_collections()])
+        listings = visible_tasks([*map(Path, given)] or [*call.collections, *default_collections()])
         described = [_describe(listing) for listing in listings]
         if len(given) == 1 and Path(given[0], TASK_FILE).is_file() and described[0]["version"]:
             statement = statement_of(listings[0].read())
@@ -73,24 +70,21 @@ def _row(task: TaskStatement) -> dict[str, Any]:
     return {"name": task.name, "path": None, "version": task.version, **counts, "summary": task.summary}
 
 
-def _statement(task: str, collections: tuple[Path, ...], server: str | None) -> TaskStatement:
-    if not server:
-        return statement_of(find_task(task, collections))
-    with connect(server) as remote:
-        return remote.statement(task)
+def _statement(call: Invocation, task: str) -> TaskStatement:
+    if not call.server:
+        return statement_of(find_task(task, call.collections))
+    return call.connect().statement(task)
 
 
-@click.command()
+@command
 @click.argument("task")
 @click.argument("path", metavar="[PATH]", type=flags.PATH, default=Path())
 @click.option("--language", type=click.Choice(LANGUAGES), help="Write the starter in this kernel language.")
 @flags.collections
 @flags.server
-def starter(
-    task: str, path: Path, language: str | None, collections: tuple[Path, ...], server: str | None
-) -> None:
+def starter(call: Invocation, task: str, path: Path, language: str | None) -> None:
     """Write a working entry to start from: by default submission.py, or with - to standard output."""
-    statement = _statement(task, collections, server)
+    statement = _statement(call, task)
     if (entry := _starter_in(language, statement.name) if language else statement.starter) is None:
         raise InputError(f"{statement.name} has neither a starter nor a baseline.")
     files = checked_entry(entry).files
@@ -107,8 +101,8 @@ def starter(
     for target, source in targets.items():
         write(target, source)
     if path != STANDARD_OUTPUT:
-        judging = f"kernelcup --task {task} --sub {path}{f' --server {server}' if server else ''}"
-        Output(None).terminal.line(f"Wrote {path}. To judge it: {judging}")
+        judging = f"kernelcup --task {task} --sub {path}{f' --server {call.server}' if call.server else ''}"
+        Terminal().line(f"Wrote {path}. To judge it: {judging}")
 
 
 def _starter_in(language: str, task: str) -> Entry:

@@ -7,10 +7,9 @@ from typing import Any
 
 import click
 
-from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import make_options, typed_command
-from kernelcup.cli.output import Output, write
+from kernelcup.cli.invocation import Invocation, command, typed_command
+from kernelcup.cli.output import write
 from kernelcup.formats.functions.cases import INPUTS_MODULE, REFERENCE_MODULE, Operator
 from kernelcup.formats.functions.libraries import read_from_file
 from kernelcup.formats.functions.tasks import function_task, loaded_by_name
@@ -20,12 +19,11 @@ from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.report.checks import show_check
 from kernelcup.report.scaling import plot
-from kernelcup.report.terminal import judging_progress
 
 FUNCTION = "FILE.py:FUNCTION"
 
 
-@click.command()
+@command
 @click.argument("function", metavar=FUNCTION)
 @click.option("--reference", required=True, metavar=FUNCTION, help="What it must agree with.")
 @click.option("--inputs", required=True, metavar=FUNCTION, help="Draws the arguments of a case.")
@@ -45,6 +43,7 @@ FUNCTION = "FILE.py:FUNCTION"
 @flags.judging
 @flags.json
 def check(
+    call: Invocation,
     function: str,
     reference: str,
     inputs: str,
@@ -55,14 +54,11 @@ def check(
     contiguous_only: bool,
     skip: Sequence[Any],
     plot_path: Path | None,
-    device: str,
-    json_path: Path | None,
-    **given: Any,
 ) -> None:
     """Check a function against its reference on every case, and time both."""
     files = [Path(name.rpartition(":")[0]) for name in (function, reference, inputs)]
-    output = Output(json_path, plot_path, inputs=files)
-    options = make_options(command=typed_command(), **given)
+    output = call.output(plot_path, inputs=files)
+    options = call.options(typed_command())
     operator = Operator(
         cases=_cases(keys),
         backward=list(gradients) or backward,
@@ -72,7 +68,7 @@ def check(
     )
     entry, baseline = _read(function), loaded_by_name(_read(reference), REFERENCE_MODULE)
     task = function_task(baseline, loaded_by_name(_read(inputs), INPUTS_MODULE), operator)
-    with judging_progress() as show, Judge(task, device=device, on_progress=show) as judge:
+    with call.judge(task) as judge:
         run = judge.run(entry, options)
     show_check(output.terminal, run)
     output.json(run)

@@ -10,11 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import click
-
 from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.output import Output
+from kernelcup.cli.invocation import Invocation, command
 from kernelcup.formats.catalog import bundled_tasks, find_named
 from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause
@@ -22,7 +20,7 @@ from kernelcup.model.options import Options
 from kernelcup.model.run import Mode, Run, Verdict
 from kernelcup.model.task import Task
 from kernelcup.report import text
-from kernelcup.report.terminal import Grid, judging_progress
+from kernelcup.report.terminal import Grid
 from kernelcup.results.store import Store
 from kernelcup.runner.devices import Device, find_devices
 from kernelcup.runner.self_test import forget_self_tests
@@ -50,18 +48,21 @@ class Finding(NamedTuple):
     """Only a step that failed has one."""
 
 
-@click.command()
+@command
 @flags.device
 @flags.store
 @flags.json
-def doctor(device: str, store_path: Path, json_path: Path | None) -> None:
+def doctor(call: Invocation) -> None:
     """Judge two small entries, and show what works, what does not, and what a bug report needs."""
-    output, devices = Output(json_path), find_devices(device)
+    output, devices = call.output(), find_devices(call.device)
     task = find_named(TRIAL_TASK, [bundled_tasks()])
     forget_self_tests()
-    with judging_progress() as show, Judge(task, device=device, store=store_path, on_progress=show) as judge:
+    with call.judge(task) as judge:
         trial = _judge_baseline(judge, task)
-        findings = [*_setting(devices, trial, store_path), *_steps(judge, task, trial, devices[0].is_gpu)]
+        findings = [
+            *_setting(devices, trial, call.store_path),
+            *_steps(judge, task, trial, devices[0].is_gpu),
+        ]
     output.terminal.table(Grid(["check", "found"], [(finding.check, finding.found) for finding in findings]))
     failures = {finding.check: finding.cure for finding in findings if finding.cure}
     for check, cure in failures.items():

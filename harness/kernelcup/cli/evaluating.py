@@ -5,6 +5,7 @@ import ipaddress
 from pathlib import Path
 
 from kernelcup.api import Judge
+from kernelcup.cli.invocation import Invocation
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Limits
 from kernelcup.protocol.http import TOKEN_VARIABLE, own_token
@@ -18,10 +19,8 @@ from kernelcup.server.evaluate.queue import Queue
 SHORTEST_TOKEN = 16
 
 
-def serve_evaluations(
-    host: str, port: int, places: int, device: str, scheduler: str | None, limits: Limits, store_path: Path
-) -> None:
-    token, answers_path = own_token(), Path(f"{store_path}.answers")
+def serve_evaluations(call: Invocation, host: str, port: int, places: int, limits: Limits) -> None:
+    token, answers_path = own_token(), Path(f"{call.store_path}.answers")
     if not _is_loopback(host) and len(token) < SHORTEST_TOKEN:
         raise InputError(
             f"Whoever can reach this server can run code on it, so on '{host}' it needs a token. "
@@ -33,7 +32,7 @@ def serve_evaluations(
         hosting.listen(host, port) as listener,
         contextlib.closing(Answers(answers_path)) as answers,
         hosting.sole_server(answers_path),
-        Judge(device=device, scheduler=scheduler, private=files_of(answers_path)) as judge,
+        Judge(device=call.device, scheduler=call.scheduler, private=files_of(answers_path)) as judge,
     ):
         app, terminal = make_app(Queue(judge, limits, places), answers, token), Terminal()
         terminal.line(f"Evaluating at {hosting.address_of(listener)}", "bold")

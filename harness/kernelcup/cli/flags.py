@@ -122,3 +122,4 @@ judging = _together(
 weak_sandbox = click.option(
     "--allow-weak-sandbox", is_flag=True, help="Judge even where an entry cannot be fully confined."
 )
+hosting = _together(collections, device, scheduler, limits, weak_sandbox, store)

@@ -1,30 +1,26 @@
 """Gating a pull request."""
 
-import contextlib
 import os
 import secrets
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 from msgspec.structs import replace
 
-from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import make_options
-from kernelcup.cli.output import Output, write
+from kernelcup.cli.invocation import Invocation, command
+from kernelcup.cli.output import write
 from kernelcup.gate.checks import Check, Gatekeeper
 from kernelcup.gate.review import exit_code, record_of, review
 from kernelcup.gate.shifts import DEFAULT_THRESHOLD
 from kernelcup.gate.snapshots import Repository
 from kernelcup.report import text
 from kernelcup.report.gate import annotations, checks_as_junit, checks_as_markdown, show_checks
-from kernelcup.report.terminal import Terminal, judging_progress
-from kernelcup.results.store import Store
+from kernelcup.report.terminal import Terminal
 
 
-@click.command()
+@command
 @click.option("--base", metavar="GIT_REF", help="What the change would be merged into.")
 @click.option("--all", "every_entry", is_flag=True, help="Judge unchanged entries too, and save the runs.")
 @click.option(
@@ -42,17 +38,13 @@ from kernelcup.results.store import Store
 @flags.store
 @flags.json
 def gate(
+    call: Invocation,
     base: str | None,
     every_entry: bool,
     threshold: float,
     allow_unverified: bool,
     summary: Path | None,
     junit: Path | None,
-    collections: tuple[Path, ...],
-    device: str,
-    store_path: Path,
-    json_path: Path | None,
-    **given: Any,
 ) -> None:
     """Fail if an entry that changed since the merge base is rejected, or is clearly slower than before.
 
@@ -60,18 +52,14 @@ def gate(
     """
     if base is None and not every_entry:
         raise click.UsageError("Give --base, the branch that the change would be merged into, or --all.")
-    output, repository = Output(json_path, summary, junit), Repository(Path.cwd())
+    output, repository = call.output(summary, junit), Repository(Path.cwd())
     commit = repository.head() if every_entry else None
     checks: list[Check] = []
-    with (
-        Store(store_path, writing=True) if commit else contextlib.nullcontext() as store,
-        judging_progress() as show,
-        Judge(device=device, store=store_path, on_progress=show) as judge,
-    ):
-        gatekeeper = Gatekeeper(judge, make_options(**given), threshold / 100)
-        for check in review(
-            repository, "HEAD" if base is None else base, gatekeeper, collections, every_entry
-        ):
+    base = "HEAD" if base is None else base
+    store = call.store(writing=True) if commit else None
+    with call.judge() as judge:
+        gatekeeper = Gatekeeper(judge, call.options(), threshold / 100)
+        for check in review(repository, base, gatekeeper, call.collections, every_entry):
             if store and commit and (run := record_of(check, commit, checks)):
                 store.save(run)
                 check = replace(check, run=run)
@@ -82,7 +70,9 @@ def gate(
     else:
         show_checks(output.terminal, checks, code)
     if commit and (saved := sum(check.run is not None for check in checks)):
-        output.terminal.line(f"Saved {text.counted(saved, 'run')} of {commit.name} in {store_path}.", "dim")
+        output.terminal.line(
+            f"Saved {text.counted(saved, 'run')} of {commit.name} in {call.store_path}.", "dim"
+        )
     if summary:
         write(summary, checks_as_markdown(checks, code))
     if junit:

@@ -4,69 +4,65 @@ import re
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 from msgspec.structs import replace
 
 from kernelcup.api import Judge, UnsavedRun
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import choose_task, make_options, typed_command
 from kernelcup.cli.boards import show_standing
-from kernelcup.cli.output import Output, made_folder
-from kernelcup.cli.verdicts import present
-from kernelcup.cli.workbench import Saves, debug_entry, watch_entry
+from kernelcup.cli.invocation import Invocation, command, invoked, typed_command
+from kernelcup.cli.output import made_folder
+from kernelcup.formats.catalog import find_hinted, find_task
 from kernelcup.formats.entries import read_entry
 from kernelcup.model.entry import Entry
 from kernelcup.model.run import Mode
+from kernelcup.model.task import Task
 from kernelcup.report.comparisons import show_comparison
-from kernelcup.report.terminal import judging_progress
-from kernelcup.results.store import Store
+from kernelcup.workbench.foreground import debug_entry
+from kernelcup.workbench.watching import watch_entry
 
 
+@invoked
 def judge_one(
+    call: Invocation,
     task: str | None,
-    collections: tuple[Path, ...],
     sub: Path,
     trace: Path | None,
-    device: str,
-    store_path: Path,
-    json_path: Path | None,
     watch: bool,
     dump: Path | None,
     debug: bool,
     wrap: str | None,
-    **given: Any,
 ) -> None:
     if watch + debug + (wrap is not None) > 1:
         raise click.UsageError("Give only one of --watch, --debug and --wrap.")
-    options, entry = make_options(command=typed_command(), **given), read_entry(sub)
-    problem, output = choose_task(task, collections, entry.task_hint), Output(json_path, trace)
+    options, entry = call.options(typed_command()), read_entry(sub)
+    problem, output = _chosen_task(call, task, entry.task_hint), call.output(trace)
     if debug or wrap is not None:
-        if json_path or trace or dump:
+        if call.json_path or trace or dump:
             raise click.UsageError(
                 "--debug and --wrap make no run, so there is no JSON, trace or dump of one."
             )
-        debug_entry(problem, entry, options, device, wrap)
+        debug_entry(problem, entry, options, call.device, wrap)
     if dump:
         options = replace(options, dump_folder=str(made_folder(dump)))
-    show = partial(present, output, trace=trace)
-    with Judge(problem, device=device, store=store_path) as judge:
-        if watch:
-            watch_entry(judge, Saves(sub, entry), options, output.terminal, show)
-        try:
-            with judging_progress() as on_progress:
-                run = judge.submit(entry, options, on_progress=on_progress).result()
-        except UnsavedRun as unsaved:
-            show(unsaved.run)
-            raise
+    show = partial(output.present, trace=trace)
+    if watch:
+        judge = call.enter_context(Judge(problem, device=call.device, store=call.store_path))
+        watch_entry(judge, sub, entry, options, output.terminal, show)
+    try:
+        with call.judge(problem) as judge:
+            run = judge.run(entry, options)
+    except UnsavedRun as unsaved:
+        show(unsaved.run)
+        raise
     show(run)
     if run.mode is Mode.LEADERBOARD:
-        show_standing(output.terminal, run, store_path)
+        show_standing(output.terminal, run, call.store())
     sys.exit(run.verdict.exit_code)
 
 
-@click.command()
+@command
 @click.argument("unflagged", metavar="[OLD NEW]", type=flags.PATH, nargs=-1)
 @flags.task
 @click.option(
@@ -76,29 +72,17 @@ def judge_one(
 @flags.judging
 @flags.store
 @flags.json
-def compare(
-    task: str | None,
-    collections: tuple[Path, ...],
-    subs: tuple[Path, ...],
-    unflagged: tuple[Path, ...],
-    device: str,
-    store_path: Path,
-    json_path: Path | None,
-    **given: Any,
-) -> None:
+def compare(call: Invocation, task: str | None, subs: tuple[Path, ...], unflagged: tuple[Path, ...]) -> None:
     """Time two entries in turns on one device, and give the new one's time over the old one's.
 
     Each is a path, or the id of a stored run.
     """
     if len(subs := subs + unflagged) != 2:
         raise click.UsageError("Give --sub twice: the old entry, then the new.")
-    options = make_options(command=typed_command(), **given)
-    old, new = (_from_path_or_store(sub, store_path) for sub in subs)
-    problem, output = choose_task(task, collections, new.task_hint or old.task_hint), Output(json_path)
-    with (
-        judging_progress() as show,
-        Judge(problem, device=device, store=store_path, on_progress=show) as judge,
-    ):
+    options = call.options(typed_command())
+    old, new = (_from_path_or_store(call, sub) for sub in subs)
+    problem, output = _chosen_task(call, task, new.task_hint or old.task_hint), call.output()
+    with call.judge(problem) as judge:
         comparison = judge.compare(old, new, options)
     show_comparison(output.terminal, comparison)
     output.json(comparison)
@@ -106,9 +90,12 @@ def compare(
     sys.exit(min(codes - {0}, default=0))
 
 
-def _from_path_or_store(sub: Path, store_path: Path) -> Entry:
+def _chosen_task(call: Invocation, name: str | None, hint: str | None) -> Task:
+    return find_hinted(hint, call.collections) if name is None else find_task(name, call.collections, hint)
+
+
+def _from_path_or_store(call: Invocation, sub: Path) -> Entry:
     if sub.exists() or not re.fullmatch(r"[0-9a-fA-F]+", str(sub)):
         return read_entry(sub)
-    with Store(store_path) as store:
-        run = store.load(str(sub))
+    run = call.store().load(str(sub))
     return replace(run.entry, task_hint=run.task)

@@ -34,10 +34,10 @@ COMMANDS = {
     "import": ("transfer", "Add exported runs to the store."),
     "backup": ("transfer", "Copy the store, even while a server runs."),
     "serve": ("organising", "Run a contest's server and its site."),
-    "invite": ("teams", "Give people their tokens."),
-    "revoke": ("teams", "End someone's tokens."),
-    "ban": ("teams", "Take a team out of a contest."),
-    "unban": ("teams", "Let a team back in."),
+    "invite": ("contests", "Give people their tokens."),
+    "revoke": ("contests", "End someone's tokens."),
+    "ban": ("contests", "Take a team out of a contest."),
+    "unban": ("contests", "Let a team back in."),
     "standings": ("contests", "Show a contest's points over all its tasks."),
     "choose": ("contests", "Choose a team's entry for the final."),
     "finals": ("organising", "Judge a contest's final, and publish it."),
@@ -112,7 +112,6 @@ def kernelcup(ctx: click.Context, /, **given: Any) -> None:
     else:
         from kernelcup.cli.judging import judge_one
 
-        del given["server"]
         judge_one(**given)
 
 

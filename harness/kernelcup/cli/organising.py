@@ -3,21 +3,18 @@
 import logging
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 import msgspec
 
 from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import existing_store, requires_sandbox
-from kernelcup.cli.output import Output
+from kernelcup.cli.invocation import Invocation, command
 from kernelcup.contest.finals import Final, has_result
 from kernelcup.contest.reading import every_task, read_contest
 from kernelcup.contest.rules import Contest, in_words
 from kernelcup.contest.service import Service
 from kernelcup.model.errors import InputError
-from kernelcup.model.options import Limits
 from kernelcup.report import text
 from kernelcup.report.contests import show_copies, show_failures, show_standings
 from kernelcup.report.terminal import Terminal, progress_bar
@@ -31,7 +28,7 @@ DEFAULT_PLACES = 512
 NO_JUDGEMENT = 3
 
 
-@click.command()
+@command
 @click.argument("path", metavar="[CONTEST.yml]", type=flags.PATH, required=False)
 @click.option("--host", default="127.0.0.1", help="The address to listen on. By default, this machine alone.")
 @click.option(
@@ -49,23 +46,9 @@ NO_JUDGEMENT = 3
     metavar="N",
     help=f"With --evaluate, how many entries may wait. By default, {DEFAULT_PLACES}.",
 )
-@flags.collections
-@flags.device
-@flags.scheduler
-@flags.limits
-@flags.weak_sandbox
-@flags.store
+@flags.hosting
 def serve(
-    path: Path | None,
-    host: str,
-    port: int,
-    evaluate: bool,
-    places: int | None,
-    collections: tuple[Path, ...],
-    device: str,
-    scheduler: str | None,
-    store_path: Path,
-    **given: Any,
+    call: Invocation, path: Path | None, host: str, port: int, evaluate: bool, places: int | None
 ) -> None:
     """Take entries over HTTP, judge them on every GPU, and show the boards in a browser.
 
@@ -81,20 +64,20 @@ def serve(
         )
     if places and not evaluate:
         raise click.UsageError("--queue goes with --evaluate. A contest's limits are in its file.")
-    limits = _limits(scheduler, **given)
+    limits = call.options().limits
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("kernelcup").setLevel(logging.INFO)
     if evaluate:
         from kernelcup.cli.evaluating import serve_evaluations
 
-        serve_evaluations(host, port, places or DEFAULT_PLACES, device, scheduler, limits, store_path)
+        serve_evaluations(call, host, port, places or DEFAULT_PLACES, limits)
         return
-    contest = read_contest(path, collections) if path else every_task(collections)
+    contest = read_contest(path, call.collections) if path else every_task(call.collections)
     with (
         hosting.listen(host, port) as listener,
-        Store(store_path, writing=True) as store,
-        hosting.sole_server(store_path),
-        _judge(contest, store_path, device, scheduler) as judge,
+        Store(call.store_path, writing=True) as store,
+        hosting.sole_server(call.store_path),
+        _judge(call, contest) as judge,
     ):
         store.database.read_beside_writes()
         service = Service(contest, store, judge, limits)
@@ -125,49 +108,33 @@ def _announce(terminal: Terminal, service: Service, address: str) -> None:
         terminal.line("Nobody has a token yet: `kernelcup invite NAME` makes one.", "yellow")
 
 
-@click.command()
+@command
 @click.argument("path", metavar="CONTEST.yml", type=flags.PATH)
 @click.option("--publish", is_flag=True, help="Make these the contest's results, hidden cases and all.")
 @click.option("--again", is_flag=True, help="Judge even the entries that an earlier preview has judged.")
-@flags.collections
-@flags.device
-@flags.scheduler
-@flags.limits
-@flags.weak_sandbox
-@flags.store
+@flags.hosting
 @flags.json
-def finals(
-    path: Path,
-    publish: bool,
-    again: bool,
-    collections: tuple[Path, ...],
-    device: str,
-    scheduler: str | None,
-    store_path: Path,
-    json_path: Path | None,
-    **given: Any,
-) -> None:
+def finals(call: Invocation, path: Path, publish: bool, again: bool) -> None:
     """Judge each team's chosen entry, by default its best, afresh and with the hidden cases.
 
     Shows what would change. Entrants see nothing of it until --publish, which keeps the preview's times.
     """
-    output, contest = Output(json_path, inputs=[path]), read_contest(path, collections)
-    limits, runs = _limits(scheduler, **given), []
-    with existing_store(store_path) as store:
-        final = Final(contest, store)
-        if publish:
-            final.check_publishable()
-        with progress_bar("Starting") as show, _judge(contest, store_path, device, scheduler) as judge:
-            for run in final.judge(judge, limits, again):
-                runs.append(run)
-                show(f"{run.author} on {run.task}: {run.verdict}", len(runs), len(final.finalists))
-        is_whole = all(map(has_result, runs))
-        if is_published := publish and is_whole:
-            final.publish(runs)
-        public = final.scoreboard.results(live=True)
-        after, before = final.results(runs).standings, public.standings
-        usual = {board.device for board in public.scoring.values()}
-        copies = final.scoreboard.copies(contest.given_digests)
+    output, contest = call.output(inputs=[path]), read_contest(path, call.collections)
+    limits, runs = call.options().limits, []
+    final = Final(contest, call.existing_store())
+    if publish:
+        final.check_publishable()
+    with progress_bar("Starting") as show, _judge(call, contest) as judge:
+        for run in final.judge(judge, limits, again):
+            runs.append(run)
+            show(f"{run.author} on {run.task}: {run.verdict}", len(runs), len(final.finalists))
+    is_whole = all(map(has_result, runs))
+    if is_published := publish and is_whole:
+        final.publish(runs)
+    public = final.scoreboard.results(live=True)
+    after, before = final.results(runs).standings, public.standings
+    usual = {board.device for board in public.scoring.values()}
+    copies = final.scoreboard.copies(contest.given_digests)
     show_failures(output.terminal, runs, final.finalists)
     show_standings(output.terminal, after, before)
     if not any(run.ranked for run in runs):
@@ -186,13 +153,9 @@ def finals(
     sys.exit(0 if is_whole else NO_JUDGEMENT)
 
 
-def _limits(scheduler: str | None, allow_weak_sandbox: bool, **others: Any) -> Limits:
-    return Limits(require_sandbox=requires_sandbox(scheduler, allow_weak_sandbox), **others)
-
-
-def _judge(contest: Contest, store_path: Path, device: str, scheduler: str | None) -> Judge:
-    private = [*private_files(store_path), *([contest.file] if contest.file else [])]
-    judge = Judge(device=device, scheduler=scheduler, private=private)
+def _judge(call: Invocation, contest: Contest) -> Judge:
+    private = [*private_files(call.store_path), *([contest.file] if contest.file else [])]
+    judge = Judge(device=call.device, scheduler=call.scheduler, private=private)
     if len(models := judge.capacity.devices) > 1 and contest.file:
         judge.close()
         raise InputError(

@@ -7,9 +7,7 @@ from typing import Any
 
 import click
 
-from kernelcup.cli.arguments import connect, make_options, typed_command
-from kernelcup.cli.output import Output
-from kernelcup.cli.verdicts import present
+from kernelcup.cli.invocation import Invocation, invoked, typed_command
 from kernelcup.contest.messages import Status, Upload
 from kernelcup.formats.entries import read_entry
 from kernelcup.formats.uploads import checked_entry
@@ -29,39 +27,28 @@ def judge_remotely(typed: list[click.Parameter], given: dict[str, Any]) -> None:
         if flag.name not in SERVERS_OWN:
             raise click.UsageError(f"A server does not offer {flag.opts[0]}.")
         asides.line(f"{flag.opts[0]} is ignored: the server and the token decide that.", "yellow")
-    _judge(asides, **{name: value for name, value in given.items() if name in SENT})
+    _judge(asides=asides, **{name: value for name, value in given.items() if name in SENT})
 
 
-def _judge(
-    asides: Terminal,
-    server: str,
-    task: str | None,
-    sub: Path,
-    trace: Path | None,
-    json_path: Path | None,
-    **given: Any,
-) -> None:
-    output, options = Output(json_path, trace, inputs=[sub]), make_options(command=typed_command(), **given)
+@invoked
+def _judge(call: Invocation, asides: Terminal, task: str | None, sub: Path, trace: Path | None) -> None:
+    output, options = call.output(trace, inputs=[sub]), call.options(typed_command())
     upload = Upload(entry=checked_entry(read_entry(sub)), task=task, choices=options.choices)
-    with connect(server) as remote:
-        status = remote.submit(upload)
-        asides.line(f"Submission {status.number} was received{_place(status)}.", "dim")
-        try:
-            with progress_bar("Queued") as show:
-                stored = remote.wait(status, lambda status: _show_status(show, status))
-        except KeyboardInterrupt:
-            asides.line("The server will still judge it: `history --server URL` will list its run.")
-            raise
-        present(output, run := stored.run, trace)
-        if run.mode is Mode.LEADERBOARD:
-            public = remote.boards(run.task)
-            place = placing(run, run.author, public.boards, public.phase, stored.excluded)
-            output.terminal.line(f"Saved as {run.id[: text.SHORT_ID]}. {place}")
+    status = (server := call.connect()).submit(upload)
+    place = f", and is number {status.place} in the queue" if status.place else ""
+    asides.line(f"Submission {status.number} was received{place}.", "dim")
+    try:
+        with progress_bar("Queued") as show:
+            stored = server.wait(status, lambda status: _show_status(show, status))
+    except KeyboardInterrupt:
+        asides.line("The server will still judge it: `history --server URL` will list its run.")
+        raise
+    output.present(run := stored.run, trace)
+    if run.mode is Mode.LEADERBOARD:
+        public = server.boards(run.task)
+        place = placing(run, run.author, public.boards, public.phase, stored.excluded)
+        output.terminal.line(f"Saved as {run.id[: text.SHORT_ID]}. {place}")
     sys.exit(run.verdict.exit_code)
-
-
-def _place(status: Status) -> str:
-    return f", and is number {status.place} in the queue" if status.place else ""
 
 
 def _show_status(show: Callable[[str, int, int | None], None], status: Status | None) -> None:

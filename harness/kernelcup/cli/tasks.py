@@ -6,15 +6,15 @@ from pathlib import Path
 
 import click
 
-from kernelcup.api import Judge
 from kernelcup.cli import flags
-from kernelcup.cli.output import Output, write
+from kernelcup.cli.invocation import Invocation, command
+from kernelcup.cli.output import write
 from kernelcup.formats.catalog import bundled_tasks, find_task, list_tasks
 from kernelcup.formats.entries import is_ignored
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Verdict
 from kernelcup.report import text
-from kernelcup.report.terminal import judging_progress
+from kernelcup.report.terminal import Terminal
 
 SCAFFOLD = Path(__file__).parent / "scaffold"
 
@@ -31,7 +31,7 @@ def new(name: str) -> None:
     namesakes = [
         found.path for found in list_tasks(bundled_tasks()) if found.name.casefold() == name.casefold()
     ]
-    terminal = Output(None).terminal
+    terminal = Terminal()
     for template, target in targets.items():
         write(target, template.read_text().replace("$name", name))
         terminal.line(f"Wrote {target}")
@@ -45,15 +45,15 @@ def new(name: str) -> None:
     )
 
 
-@click.command("check-task")
+@command
 @click.argument("name", metavar="NAME|PATH")
 @flags.collections
 @flags.device
 @flags.json
-def check_task(name: str, collections: tuple[Path, ...], device: str, json_path: Path | None) -> None:
+def check_task(call: Invocation, name: str) -> None:
     """Prove that a task follows its seed, tells right answers from wrong, and accepts its own entries."""
-    task, output = find_task(name, collections), Output(json_path)
-    with judging_progress() as show, Judge(task, device=device, on_progress=show) as judge:
+    task, output = find_task(name, call.collections), call.output()
+    with call.judge(task) as judge:
         answer = judge.check_task()
     if failure := answer.failure:
         output.terminal.line(f"{task.name}: {failure.verdict}", "bold red")

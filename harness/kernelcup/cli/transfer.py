@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from kernelcup.cli import flags
-from kernelcup.cli.arguments import existing_store
+from kernelcup.cli.invocation import Invocation, command
 from kernelcup.cli.output import STANDARD_OUTPUT, Output, made_folder, writing
 from kernelcup.formats.catalog import task_names
 from kernelcup.formats.exports import read_runs
@@ -17,13 +17,13 @@ from kernelcup.formats.submissions import STANDARD_INPUT
 from kernelcup.model.errors import InputError
 from kernelcup.model.run import Run
 from kernelcup.report import text
+from kernelcup.report.terminal import Terminal
 from kernelcup.results import early_runs
 from kernelcup.results.database import back_up
-from kernelcup.results.store import Store
 from kernelcup.results.transfer import Additions, counted_runs, export_lines, import_lines
 
 
-@click.command()
+@command
 @click.argument("path", metavar="[FILE|FOLDER]", type=flags.PATH, default=STANDARD_OUTPUT)
 @click.option(
     "--format",
@@ -35,19 +35,19 @@ from kernelcup.results.transfer import Additions, counted_runs, export_lines, im
 @flags.task_filter
 @flags.collections
 @flags.store
-def export(path: Path, kind: str, task: str | None, collections: tuple[Path, ...], store_path: Path) -> None:
+def export(call: Invocation, path: Path, kind: str, task: str | None) -> None:
     """Write stored runs as JSON Lines, for `import` or for FlashInfer. Without FILE, to standard output.
 
     For KernelBench's analysis script, write a FOLDER. With --tasks, problems without an entry count too.
     """
-    with existing_store(store_path, writing=False) as store:
-        if kind == "kernelbench":
-            _write_kernelbench(path, counted_runs(store, task), collections)
-        elif kind == "flashinfer":
-            traces = (trace for run in counted_runs(store, task) for trace in flashinfer_traces(run))
-            _write_lines(path, traces, "trace")
-        else:
-            _write_lines(path, export_lines(store, task), "run")
+    store = call.existing_store(writing=False)
+    if kind == "kernelbench":
+        _write_kernelbench(path, counted_runs(store, task), call.collections)
+    elif kind == "flashinfer":
+        traces = (trace for run in counted_runs(store, task) for trace in flashinfer_traces(run))
+        _write_lines(path, traces, "trace")
+    else:
+        _write_lines(path, export_lines(store, task), "run")
 
 
 def _write_lines(path: Path, records: Iterator[object], noun: str) -> None:
@@ -70,17 +70,16 @@ def _write_kernelbench(folder: Path, runs: Iterator[Run], collections: tuple[Pat
         output.terminal.line(f"Wrote {folder / name}")
 
 
-@click.command("import")
+@command
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=flags.PATH)
 @click.option("--runs-only", is_flag=True, help="Do not make an empty store into the export's contest.")
 @flags.store
-def import_runs(paths: tuple[Path, ...], runs_only: bool, store_path: Path) -> None:
+def import_command(call: Invocation, paths: tuple[Path, ...], runs_only: bool) -> None:
     """Add runs from `export` or `--json` (- for standard input): all of them or none, and none twice."""
     sources = [STANDARD_INPUT if str(path) == "-" else path for path in paths]
     lines = (line for path in sources for line in read_runs(path, early_runs.migrate_run, Additions))
-    with Store(store_path, writing=True) as store:
-        imported = import_lines(store, lines, runs_only)
-    terminal = Output(None).terminal
+    imported = import_lines(call.store(writing=True), lines, runs_only)
+    terminal = Terminal()
     terminal.line(f"Imported {text.counted(imported.added, 'run')}; {imported.known:,} were there already.")
     if imported.has_adopted:
         terminal.line("The store has the export's contest and teams too, without their tokens.")
@@ -90,13 +89,13 @@ def import_runs(paths: tuple[Path, ...], runs_only: bool, store_path: Path) -> N
         )
 
 
-@click.command()
+@command
 @click.argument("path", metavar="FILE", type=flags.PATH)
 @flags.store
-def backup(path: Path, store_path: Path) -> None:
+def backup(call: Invocation, path: Path) -> None:
     """Copy the whole store to a new file. This is safe while a server runs, and after one has crashed."""
-    with existing_store(store_path, writing=False):
-        if path.exists():
-            raise InputError(f"{path} exists already, and was left as it is.")
-        back_up(store_path, made_folder(path.parent) / path.name)
-    Output(None).terminal.line(f"Wrote {path}. To use it, give it as --store.")
+    call.existing_store(writing=False)
+    if path.exists():
+        raise InputError(f"{path} exists already, and was left as it is.")
+    back_up(call.store_path, made_folder(path.parent) / path.name)
+    Terminal().line(f"Wrote {path}. To use it, give it as --store.")

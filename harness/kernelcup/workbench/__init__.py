@@ -1,1 +1,1 @@
-"""Judges an entry whose worker runs unconfined on the user's terminal, for a debugger or a profiler."""
+"""Work on one entry: judging it at each save, or unconfined under a debugger or a profiler."""

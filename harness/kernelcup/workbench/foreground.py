@@ -1,6 +1,7 @@
 """Runs the usual judge against a worker that is started on the user's terminal."""
 
 import contextlib
+import functools
 import os
 import select
 import signal
@@ -11,25 +12,28 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from pathlib import Path
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from kernelcup.diagnosis.endings import describe_end
 from kernelcup.model.entry import Entry
+from kernelcup.model.errors import InputError
 from kernelcup.model.failure import Cause, Rejection
-from kernelcup.model.options import Choices, Limits
+from kernelcup.model.options import Limits, Options
 from kernelcup.model.python import python_command
 from kernelcup.model.run import Mode
 from kernelcup.model.task import Case, Task
 from kernelcup.protocol.jobs import Finished, Purpose
 from kernelcup.protocol.processes import Ended
+from kernelcup.report.terminal import STAGES, Terminal, verdict_style
 from kernelcup.runner.builds import BuildFolder
-from kernelcup.runner.devices import Device
+from kernelcup.runner.devices import Device, find_devices
 from kernelcup.runner.executor import Executor
-from kernelcup.runner.judges import Caller, OnProgress
+from kernelcup.runner.judges import Caller
 from kernelcup.runner.processes import Launcher, WorkerProcess, environment_for
 from kernelcup.sandbox.folders import CACHE_VARIABLES
-from kernelcup.workbench.tools import Wrapper
+from kernelcup.workbench.tools import Wrapper, read_wrapper
 
 # It is one line, since debuggers print it.
 PROGRAM = "from kernelcup.workbench.worker import main; main(*sys.argv[1:])"
@@ -39,15 +43,18 @@ DEBUG_VARIABLES = {"CUDA_LAUNCH_BLOCKING": "1"}
 A_YEAR_S = 365 * 86400.0
 
 
-def run_in_foreground(
-    task: Task,
-    entry: Entry,
-    choices: Choices,
-    wrapper: Wrapper | None,
-    device: Device,
-    on_progress: OnProgress,
-) -> tuple[list[Case], Finished, int]:
-    """Returns the cases, their outcome and the tool's exit status. Without a wrapper, pdb is the tool."""
+def debug_entry(task: Task, entry: Entry, options: Options, device_choice: str, wrap: str | None) -> NoReturn:
+    """Without a command to `wrap` it in, pdb is the tool."""
+    if options.require_sandbox:
+        raise InputError("--debug and --wrap run the entry unsandboxed, which --require-sandbox forbids.")
+    wrapper, choices = None if wrap is None else read_wrapper(wrap), options.choices
+    # Standard output is the tool's, for `ncu --csv > FILE`.
+    terminal, device = Terminal(stderr=True), find_devices(device_choice)[0]
+    terminal.line(f"{entry.name} on {task.name}, {device.name}", "bold")
+    terminal.line(
+        "It runs unsandboxed, with your rights and no limits. Nothing is timed or ranked.", "yellow"
+    )
+    say_waiting = functools.cache(lambda: terminal.line(STAGES["waiting"], "dim"))
     cases = replace(choices, mode=Mode.BENCHMARK).cases(task, device.is_gpu)
     usual = [case for case in cases if case.kind == ("benchmark" if wrapper else "test")] or cases
     cases = usual[:1] if wrapper else usual
@@ -58,11 +65,29 @@ def run_in_foreground(
         contextlib.closing(Executor(launcher)) as executor,
         contextlib.suppress(CancelledError),
     ):
-        caller = Caller(on_progress, has_left=lambda: launcher.status == -signal.SIGINT)
+        caller = Caller(
+            on_progress=lambda at: say_waiting() if at.stage == "waiting" else None,
+            has_left=lambda: launcher.status == -signal.SIGINT,
+        )
         report = executor.execute(task, [entry], cases, purpose, choices, limits, caller, is_timed=False)
         caller.check()
-        return cases, report.finished, launcher.status or 0
+        sys.exit(_conclude(terminal, cases, report.finished, wrapper, launcher.status))
     raise KeyboardInterrupt
+
+
+def _conclude(
+    terminal: Terminal, cases: list[Case], finished: Finished, wrapper: Wrapper | None, status: int | None
+) -> int:
+    """Says how the cases went, and gives the exit code. `status` is the tool's own."""
+    for case in cases[: sum(len(result.tests + result.benchmarks) for result in finished.results)]:
+        terminal.line(f"Passed {case}.")
+    if failure := finished.failure:
+        terminal.line(failure.verdict, verdict_style(failure.verdict))
+        terminal.block(str(failure))
+        return failure.verdict.exit_code
+    if wrapper and status:
+        terminal.line(f"But {wrapper.command[0]} ended with status {status}.", "bold red")
+    return 1 if status else 0
 
 
 class ForegroundLauncher(Launcher):

@@ -1,7 +1,5 @@
-"""Working on one entry: --watch judges it at each save, and --debug and --wrap run it under a tool."""
+"""What --watch does: it judges an entry again at each save."""
 
-import functools
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -15,14 +13,10 @@ from kernelcup.formats.entries import read_entry
 from kernelcup.model.entry import Entry
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Options
-from kernelcup.model.run import Mode, Run, Verdict
-from kernelcup.model.task import Task
+from kernelcup.model.run import Mode, Run
 from kernelcup.report.comparisons import show_change
-from kernelcup.report.terminal import STAGES, Terminal, judging_progress, verdict_style
+from kernelcup.report.terminal import Terminal, judging_progress
 from kernelcup.results.compare import compare_runs
-from kernelcup.runner.devices import find_devices
-from kernelcup.workbench.foreground import run_in_foreground
-from kernelcup.workbench.tools import read_wrapper
 
 LOOK_S = 0.1
 # A large library takes long to read, and the entry's timing needs a quiet machine.
@@ -53,10 +47,11 @@ class Saves:
 
 
 def watch_entry(
-    judge: Judge, saves: Saves, options: Options, terminal: Terminal, show: Callable[[Run], None]
+    judge: Judge, path: Path, entry: Entry, options: Options, terminal: Terminal, show: Callable[[Run], None]
 ) -> NoReturn:
     if options.mode is Mode.LEADERBOARD:
         options = replace(options, mode=Mode.BENCHMARK)
+    saves = Saves(path, entry)
     timed: Run | None = None
     while True:
         if isinstance(saves.latest, str):
@@ -83,33 +78,3 @@ def _judge_unless_saved_again(judge: Judge, entry: Entry, options: Options, save
                 future.cancel()
                 return None
         return future.result()
-
-
-def debug_entry(task: Task, entry: Entry, options: Options, device: str, wrap: str | None) -> NoReturn:
-    if options.require_sandbox:
-        raise InputError("--debug and --wrap run the entry unsandboxed, which --require-sandbox forbids.")
-    wrapper = None if wrap is None else read_wrapper(wrap)
-    # Standard output is the tool's, for `ncu --csv > FILE`.
-    terminal, chosen = Terminal(stderr=True), find_devices(device)[0]
-    terminal.line(f"{entry.name} on {task.name}, {chosen.name}", "bold")
-    terminal.line(
-        "It runs unsandboxed, with your rights and no limits. Nothing is timed or ranked.", "yellow"
-    )
-    say_waiting = functools.cache(lambda: terminal.line(STAGES["waiting"], "dim"))
-    cases, finished, status = run_in_foreground(
-        task,
-        entry,
-        options.choices,
-        wrapper,
-        chosen,
-        lambda at: say_waiting() if at.stage == "waiting" else None,
-    )
-    for case in cases[: sum(len(result.tests + result.benchmarks) for result in finished.results)]:
-        terminal.line(f"Passed {case}.")
-    verdict = finished.failure.verdict if finished.failure else Verdict.ACCEPTED
-    if finished.failure:
-        terminal.line(verdict, verdict_style(verdict))
-        terminal.block(str(finished.failure))
-    elif wrapper and status:
-        terminal.line(f"But {wrapper.command[0]} ended with status {status}.", "bold red")
-    sys.exit(verdict.exit_code or int(bool(status)))
