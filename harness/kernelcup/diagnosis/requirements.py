@@ -7,7 +7,6 @@ GPU and gave up. What the code says in its own messages, names and comments coun
 import platform
 import re
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import torch
 
 from kernelcup.diagnosis.conditions import gave_up_over_the_gpu, is_raised_on_purpose
 from kernelcup.diagnosis.gpu_packages import GPU_PACKAGES, absent_gpu_package, unfit_gpu_package
+from kernelcup.diagnosis.tracebacks import causes
 from kernelcup.model.entry import COMPILED_SUFFIXES
 from kernelcup.model.failure import Cause
 
@@ -63,7 +63,7 @@ _NATIVE_CHECK = re.compile(r'(?:TORCH_CHECK|AT_ASSERTM)\([^;"]*(?:is_cuda\(\)|kC
 
 def unmet_need(error: BaseException, folder: Path, on_gpu: bool) -> Need | None:
     """`folder` holds the code in question."""
-    for link in _chain(error, folder):
+    for link in causes(error, lambda link: _is_report(link, folder)):
         if isinstance(link, ModuleNotFoundError) and (package := absent_gpu_package(link.name or "")):
             return Need(Cause.MISSING_SOFTWARE, f"the package `{package}`, which is not installed")
         if (package := unfit_gpu_package(link, folder)) and not _NATIVE_REFUSAL.match(str(link)):
@@ -84,15 +84,9 @@ def unmet_need(error: BaseException, folder: Path, on_gpu: bool) -> Need | None:
     return None
 
 
-def _chain(error: BaseException, folder: Path) -> Iterator[BaseException]:
-    """The error and those that it reports. A slip inside an `except` block reports nothing."""
-    link: BaseException | None = error
-    seen = set()
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
-        yield link
-        is_report = is_raised_on_purpose(link, folder) or type(link).__module__.startswith("torch._dynamo")
-        link = link.__cause__ or (link.__context__ if is_report else None)
+def _is_report(error: BaseException, folder: Path) -> bool:
+    """Tells whether it reports the error that was being handled. A slip in an `except` block does not."""
+    return is_raised_on_purpose(error, folder) or type(error).__module__.startswith("torch._dynamo")
 
 
 def _unquoted_lines(error: BaseException) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -14,14 +14,16 @@ MAX_FRAMES = 12
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED")
 
 
-def causes(error: BaseException) -> Iterator[BaseException]:
-    """The error, then whatever it was raised from."""
+def causes(
+    error: BaseException, is_report: Callable[[BaseException], bool] = lambda error: False
+) -> Iterator[BaseException]:
+    """The error, then whatever it was raised from. A report also counts as raised from its context."""
     seen = set()
     cause: BaseException | None = error
     while cause is not None and id(cause) not in seen:
         seen.add(id(cause))
         yield cause
-        cause = cause.__cause__
+        cause = cause.__cause__ or (cause.__context__ if is_report(cause) else None)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
