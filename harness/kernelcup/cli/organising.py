@@ -79,7 +79,7 @@ def serve(
         hosting.sole_server(call.store_path),
         _judge(call, contest) as judge,
     ):
-        store.database.read_beside_writes()
+        store.read_beside_writes()
         service = Service(contest, store, judge, limits)
         _announce(Terminal(), service, hosting.address_of(listener))
         hosting.run(service, listener)

@@ -6,7 +6,6 @@ import msgspec
 from kernelcup.cli import flags
 from kernelcup.cli.boards import nothing_found, warn_if_overtaken
 from kernelcup.cli.invocation import Invocation, command
-from kernelcup.contest.messages import StoredRun
 from kernelcup.model.run import Run
 from kernelcup.report import text
 from kernelcup.report.boards import history_grid
@@ -15,13 +14,14 @@ from kernelcup.report.runs import show_record
 from kernelcup.report.terminal import Terminal
 from kernelcup.results.compare import compare_runs
 from kernelcup.results.contests import stored_rules
-from kernelcup.results.counting import Counting
-from kernelcup.results.store import Change
+from kernelcup.results.counting import Change, Counting
 
 
 @command
 @flags.task_filter
-@click.option("--author", type=flags.WORDS, metavar="NAME", help="Only this author.")
+@click.option(
+    "--author", type=flags.WORDS, metavar="NAME", help="Only this author, or this team with its members."
+)
 @click.option("--limit", type=click.IntRange(1, 1 << 40), default=100, metavar="N", help="By default, 100.")
 @flags.server
 @flags.store
@@ -55,10 +55,7 @@ def show(call: Invocation, run_id: str) -> None:
         stored = call.connect().record(run_id)
     else:
         store = call.store()
-        run = store.load(run_id)
-        stored = StoredRun(
-            run, store.withdrawal(run.id), Counting(store, stored_rules(store)).exclusion(run.id)
-        )
+        stored = Counting(store, stored_rules(store)).record(run_id)
     show_record(output.terminal, stored.run, stored.withdrawn, stored.excluded)
     output.json(
         msgspec.to_builtins(stored.run) | {"withdrawn": stored.withdrawn, "excluded": stored.excluded}
@@ -105,9 +102,7 @@ def changed_run(call: Invocation, run_id: str, change: Change, reason: str = "")
         return call.connect().change(run_id, change, reason).run
     store = call.existing_store()
     run = store.load(run_id)
-    if change == "choose":
-        Counting(store, stored_rules(store)).check_choice(run)
-    store.change(run, change, reason)
+    Counting(store, stored_rules(store)).change(run, change, reason)
     warn_if_overtaken(store)
     return run
 

@@ -3,11 +3,10 @@
 import re
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from kernelcup.formats.submissions import read_source
-from kernelcup.model.options import Choices, Limits
 from kernelcup.model.reward import lacks_own_kernels
 from kernelcup.model.run import Mode, Run, Verdict
 from kernelcup.model.submission import Reference, Submission, now
@@ -55,14 +54,10 @@ class Request(Struct, frozen=True, kw_only=True):
         return _is_on(self.run_triton_detection, self.enable_triton_detection)
 
     @property
-    def choices(self) -> Choices:
+    def mode(self) -> Mode:
         """On a GPU it takes a timed run to find a decoy."""
         is_timed = self.finds_decoys or _is_on(self.run_performance, self.measure_performance)
-        return Choices(mode=Mode.LEADERBOARD if is_timed else Mode.TEST)
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(timeout_s=self.timeout, build_timeout_s=self.timeout)
+        return Mode.LEADERBOARD if is_timed else Mode.TEST
 
     def submission(self) -> Submission:
         """The classes may have other names than KernelBench's, and then get those too."""
@@ -81,9 +76,12 @@ class Batch(Struct, frozen=True):
     tasks: Annotated[list[Request], Meta(min_length=1, max_length=MOST_BATCH_TASKS)]
 
 
-class Answer(Struct, frozen=True, kw_only=True):
+class Answer(Struct, frozen=True):
+    """The defaults are those of a task that got no run."""
+
     task_id: str
-    status: Status
+    submitted_at: str
+    status: Status = "failed"
     compiled: bool = False
     correctness: bool = False
     decoy_kernel: bool = False
@@ -91,11 +89,10 @@ class Answer(Struct, frozen=True, kw_only=True):
     kernel_runtime: float = NOT_TIMED
     """Both runtimes are in milliseconds."""
     speedup: float = 0.0
-    metadata: dict[str, Any] = {}
+    metadata: dict[str, Any] = field(default_factory=lambda: {"reward": None})
     error_message: str | None = None
-    error_code: str | None = None
-    submitted_at: str
-    completed_at: str
+    error_code: str | None = "SYSTEM_ERROR"
+    completed_at: str = field(default_factory=now)
     processing_time: float = 0.0
 
     @property
@@ -119,20 +116,7 @@ def answer_from(run: Run, request: Request, submitted_at: str) -> Answer:
         error_message=run.feedback if error_code else None,
         error_code=error_code,
         submitted_at=submitted_at,
-        completed_at=now(),
         processing_time=run.duration_s,
-    )
-
-
-def answer_without_run(task_id: str, reason: str, submitted_at: str) -> Answer:
-    return Answer(
-        task_id=task_id,
-        status="failed",
-        metadata={"reward": None},
-        error_message=reason,
-        error_code="SYSTEM_ERROR",
-        submitted_at=submitted_at,
-        completed_at=now(),
     )
 
 

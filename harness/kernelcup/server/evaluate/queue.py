@@ -3,24 +3,32 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 
 from kernelcup.api import Judge
 from kernelcup.model.errors import InputError
-from kernelcup.model.options import Choices, Limits, Options
+from kernelcup.model.options import Limits
+from kernelcup.protocol.jobs import Progress
+from kernelcup.runner.judges import OnProgress
 from kernelcup.runner.processes import memory_limit_bytes
-
-Result = TypeVar("Result")
 
 # This is KernelGYM's own limit. It applies where the operator sets no timeout.
 LONGEST_TIMEOUT_S = 3600.0
 # The weight of the latest interval between two results, in their running mean.
 PACE_WEIGHT = 0.1
 LONGEST_RETRY_S = 60
+
+
+class Work:
+    def __init__(self, submit: Callable[[OnProgress], Future[Any]]) -> None:
+        self.progress = Progress("waiting")
+        self.future = asyncio.wrap_future(submit(lambda progress: setattr(self, "progress", progress)))
+        """Cancelling it stops the work."""
 
 
 class Queue:
@@ -43,15 +51,15 @@ class Queue:
             message = f"The queue's {self.places} places are taken. Try again in {wait_s} s."
             raise HTTPException(429, message, {"Retry-After": str(wait_s)})
 
-    def hold(self, work: Future[Result]) -> asyncio.Future[Result]:
-        """Gives the work a place until it ends. Cancelling the result stops the work."""
+    def hold(self, submit: Callable[[OnProgress], Future[Any]]) -> Work:
+        """Starts some work, which has a place until it ends."""
         if not self._unfinished:
             self._last_result = time.monotonic()
-        self._unfinished.add(held := asyncio.wrap_future(work))
-        held.add_done_callback(self._release)
-        return held
+        self._unfinished.add((work := Work(submit)).future)
+        work.future.add_done_callback(self._release)
+        return work
 
-    def options(self, choices: Choices, asked: Limits) -> Options:
+    def allowed(self, asked: Limits) -> Limits:
         """A caller may lower the operator's limits, and never raise them."""
         if asked.dump_folder:
             raise InputError("A server saves no tensors. Judge the entry on this machine to dump them.")
@@ -63,14 +71,13 @@ class Queue:
         memory_gb = ours.memory_limit_gb
         if asked.memory_limit_gb is not None:
             memory_gb = min(asked.memory_limit_gb, memory_limit_bytes(ours) / 1e9)
-        limits = replace(
+        return replace(
             asked,
             timeout_s=timeout_s,
             build_timeout_s=min(asked.build_timeout_s, ours.build_timeout_s),
             memory_limit_gb=memory_gb,
             require_sandbox=asked.require_sandbox or ours.require_sandbox,
         )
-        return Options(**asdict(choices), **asdict(limits))
 
     def _release(self, held: asyncio.Future[Any]) -> None:
         self._unfinished.discard(held)
