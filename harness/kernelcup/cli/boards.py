@@ -11,8 +11,7 @@ from kernelcup.cli.output import STANDARD_OUTPUT, Output, write
 from kernelcup.model.errors import InputError, suggestion
 from kernelcup.model.run import Run
 from kernelcup.report import text
-from kernelcup.report.boards import boards_as_csv, boards_as_markdown, show_boards
-from kernelcup.report.contests import phase_note, show_notices
+from kernelcup.report.boards import boards_as_csv, boards_as_markdown, phase_note, show_boards, show_notices
 from kernelcup.report.runs import placing
 from kernelcup.report.terminal import Terminal
 from kernelcup.results.contests import published_final, stored_rules

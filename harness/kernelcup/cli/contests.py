@@ -14,7 +14,7 @@ from kernelcup.cli.records import changed_run
 from kernelcup.contest.reading import read_contest
 from kernelcup.model.errors import InputError
 from kernelcup.report import text
-from kernelcup.report.contests import show_copies, show_notices, show_standings
+from kernelcup.report.boards import show_copies, show_notices, show_standings
 from kernelcup.results.contests import Phase, stored_rules
 from kernelcup.results.scoreboard import Scoreboard
 from kernelcup.results.store import Store

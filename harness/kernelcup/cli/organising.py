@@ -19,7 +19,7 @@ from kernelcup.contest.service import Service
 from kernelcup.model.errors import InputError
 from kernelcup.model.options import Limits
 from kernelcup.report import text
-from kernelcup.report.contests import show_copies, show_failures, show_standings
+from kernelcup.report.boards import show_copies, show_failures, show_standings
 from kernelcup.report.terminal import Terminal, progress_bar
 from kernelcup.results.contests import Phase
 from kernelcup.results.database import private_files

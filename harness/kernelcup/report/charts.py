@@ -1,6 +1,7 @@
 """Where the marks of the page's charts go. The template draws them."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -60,24 +61,14 @@ def case_chart(runs: Sequence[Run]) -> CaseChart | None:
     if not times_us:
         return None
     axis = LogAxis(times_us)
-    headers, values = case_columns([case.params for case in runs[0].benchmarks])
-    cases = []
-    for number, row in enumerate(values):
-        label = " ".join(
-            f"{key[1:]}={value}" if key[0] == ">" else value for key, value in zip(headers, row, strict=True)
-        )
-        marks = [
-            Mark(
-                axis.place(case.time_us),
-                50,
-                f"{text.name(run.author)}: {text.duration(case.time_us)}",
-                series,
-            )
-            for series, run in enumerate(runs)
-            for case in run.benchmarks[number : number + 1]
-            if case.time_us
-        ]
-        cases.append((label, marks))
+    headers, rows = case_columns([case.params for case in runs[0].benchmarks])
+    names = [f"{header[1:]}=" if header[0] == ">" else "" for header in headers]
+    cases = [(" ".join(map(operator.add, names, row)), list[Mark]()) for row in rows]
+    for series, run in enumerate(runs):
+        for (_, marks), case in zip(cases, run.benchmarks, strict=False):
+            if case.time_us:
+                label = f"{text.name(run.author)}: {text.duration(case.time_us)}"
+                marks.append(Mark(axis.place(case.time_us), 50, label, series))
     return CaseChart(cases, axis.ticks)
 
 

@@ -66,12 +66,11 @@ def checks_as_junit(checks: Sequence[Check], allow_unverified: bool) -> str:
         folder, _, name = text.one_line(check.path).rpartition("/")
         seconds = f"{check.run.duration_s if check.run else 0:.3f}"
         case = ElementTree.SubElement(suite, "testcase", classname=folder, name=name, time=seconds)
+        summary, details = text.one_line(check.summary), text.printable(check.details)
         if tag := tag_of(check):
-            ElementTree.SubElement(case, tag, message=text.one_line(check.summary)).text = text.printable(
-                check.details
-            )
-        elif check.details:
-            ElementTree.SubElement(case, "system-out").text = text.printable(check.details)
+            ElementTree.SubElement(case, tag, message=summary).text = details
+        elif details:
+            ElementTree.SubElement(case, "system-out").text = details
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, encoding="unicode", xml_declaration=False) + "\n"
 

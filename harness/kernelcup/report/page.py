@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from kernelcup.report.boards import phase_note
 from kernelcup.report.commits import histories
-from kernelcup.report.contests import phase_note
 from kernelcup.report.html import TEMPLATES, charts, macro
 from kernelcup.results.ranking import Board, Row
 from kernelcup.results.scoreboard import Scoreboard

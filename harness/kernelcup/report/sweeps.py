@@ -96,9 +96,7 @@ def _show_differences(terminal: Terminal, counts: SweepCounts) -> None:
         [found.name, found.task, "accepted" if found.as_published else "refused", found.verdict, found.why]
         for found in counts.differences[:SHOWN_DIFFERENCES]
     ]
-    terminal.table(Grid(["entry", "task", "as published", "here", "why"], rows))
-    if counts.difference_count > SHOWN_DIFFERENCES:
-        terminal.line(f"and {counts.difference_count - SHOWN_DIFFERENCES:,} more (see --json)", "dim")
+    terminal.table(Grid(["entry", "task", "as published", "here", "why"], rows), counts.difference_count)
 
 
 def _show_tasks(terminal: Terminal, tasks: dict[str, TaskCounts], speedups: list[float]) -> None:
@@ -111,9 +109,8 @@ def _show_tasks(terminal: Terminal, tasks: dict[str, TaskCounts], speedups: list
         ]
         for name, task in list(tasks.items())[:SHOWN_TASKS]
     ]
-    terminal.table(Grid(["task", ">entries", ">accepted", *(f">fast_{p:g}" for p in speedups)], rows))
-    if len(tasks) > SHOWN_TASKS:
-        terminal.line(f"and {len(tasks) - SHOWN_TASKS:,} more (see --json)", "dim")
+    headers = ["task", ">entries", ">accepted", *(f">fast_{p:g}" for p in speedups)]
+    terminal.table(Grid(headers, rows), len(tasks))
 
 
 def _summary(tasks: Collection[TaskCounts]) -> dict[str, Any]:

@@ -67,17 +67,20 @@ class Terminal:
         for line in text.printable(content).splitlines():
             self._console.print(Text(f"  {line}", style), soft_wrap=True)
 
-    def table(self, grid: Grid) -> None:
-        if not self._is_live:
+    def table(self, grid: Grid, total: int = 0, flag: str = "--json") -> None:
+        """If the grid has only some of `total` rows, a last line names the flag that gives the rest."""
+        if self._is_live:
+            table = Table(box=None, pad_edge=False, header_style="bold dim")
+            headers, *rows = grid.cells(text.one_line)
+            for header, is_number in zip(headers, grid.numeric, strict=True):
+                table.add_column(Text(header), justify="right" if is_number else "left", overflow="fold")
+            for row in rows:
+                table.add_row(*map(Text, row))
+            self._console.print(table)
+        else:
             self._console.file.write(grid.plain())
-            return
-        table = Table(box=None, pad_edge=False, header_style="bold dim")
-        headers, *rows = grid.cells(text.one_line)
-        for header, is_number in zip(headers, grid.numeric, strict=True):
-            table.add_column(Text(header), justify="right" if is_number else "left", overflow="fold")
-        for row in rows:
-            table.add_row(*map(Text, row))
-        self._console.print(table)
+        if total > len(grid.rows):
+            self.line(f"and {total - len(grid.rows):,} more (see {flag})", "dim")
 
 
 def verdict_style(verdict: Verdict) -> str:
@@ -89,17 +92,12 @@ def progress_bar(label: str, estimate: bool = False) -> Iterator[Callable[[str, 
     """Yields `show(label, done, total)`. It draws on standard error, and only if that is a terminal."""
     from rich import progress
 
-    clock = progress.TimeRemainingColumn() if estimate else progress.TimeElapsedColumn()
-    description = progress.TextColumn("{task.description}", markup=False)
-    columns = [
+    with progress.Progress(
         progress.SpinnerColumn(),
         progress.BarColumn(20),
         progress.MofNCompleteColumn(),
-        clock,
-        description,
-    ]
-    with progress.Progress(
-        *columns,
+        progress.TimeRemainingColumn() if estimate else progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
         console=Console(stderr=True),
         transient=True,
         disable=not sys.stderr.isatty(),

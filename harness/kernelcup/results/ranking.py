@@ -96,8 +96,14 @@ class Results:
 
 def results_of(store: Store, rules: Rules | None, phase: Phase, runs: list[Summary]) -> Results:
     """Ranks runs that count, whose authors are teams. A team with no ranked run gets no points."""
-    ranked = quickest_first(run for run in runs if run.ranked)
-    bests = _by_board({(run.board, run.author): run for run in reversed(ranked)}.values())
+    quickest: defaultdict[BoardKey, list[Summary]] = defaultdict(list)
+    for run in quickest_first(run for run in runs if run.ranked):
+        quickest[run.board].append(run)
+    bests, records = {}, {}
+    for key, own in quickest.items():
+        bests[key] = quickest_first({run.author: run for run in reversed(own)}.values())
+        leaders = list(improvements((key, run.received, run) for run in own))
+        records[key] = ranked_rows(leaders, key.timing_method)[::-1]
     # Of a task's boards the most recently changed comes first, unless in a contest another has more teams.
     keys = sorted(bests, key=lambda key: (max(run.created for run in bests[key]), key), reverse=True)
     boards = [_board(store, key, bests[key], phase) for key in keys]
@@ -119,8 +125,6 @@ def results_of(store: Store, rules: Rules | None, phase: Phase, runs: list[Summa
         forgeable=any(board.forgeable for board in scoring.values()),
         teams=len(teams),
     )
-    held = _by_board(improvements((run.board, run.received, run) for run in ranked))
-    records = {key: ranked_rows(own, key.timing_method)[::-1] for key, own in held.items()}
     return Results(boards, scoring, records, standings)
 
 
@@ -167,13 +171,6 @@ def ranked_rows(
         rows.append(row)
         leader, head = leader or row, head if is_tied else row
     return rows
-
-
-def _by_board(runs: Iterable[Summary]) -> dict[BoardKey, list[Summary]]:
-    grouped = defaultdict(list)
-    for run in quickest_first(runs):
-        grouped[run.board].append(run)
-    return grouped
 
 
 def _board(store: Store, key: BoardKey, quickest: list[Summary], phase: Phase) -> Board:

@@ -177,11 +177,6 @@ class Store(Database):
                     GROUP BY author_key, digest"""
         return self.select(f"id IN (SELECT id FROM ({first})) ORDER BY received_s", task=task)
 
-    def twins(self, run: Run) -> list[Summary]:
-        """Lists the runs that `rejudge` takes for one entry: the same author's, of the same source."""
-        where = f"(digest, task, +author_key) = (:digest, :task, :author) AND {REJUDGEABLE}"
-        return self.select(where, digest=run.entry.digest, task=run.task, author=name_key(run.author))
-
     def clock_cause(self, run_id: str) -> str | None:
         """Tells why a GPU's run was timed by the judge's clock. A CPU's run has no such cause."""
         query = "SELECT json_extract(document, '$.benchmarks[0].not_replayed') FROM details WHERE id = :id"

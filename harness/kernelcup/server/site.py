@@ -1,6 +1,7 @@
 """The routes that a browser uses."""
 
 import secrets
+from collections.abc import Callable
 from typing import Annotated
 from urllib.parse import quote
 
@@ -92,16 +93,11 @@ async def sign_out(request: Request) -> Response:
 @router.get("/submissions")
 def submissions(request: Request, task: str = "", before: Position = 0, words: Words = "") -> Response:
     service, member = service_of(request), member_of(request)
-    closed = None
-    try:
-        service.check_open(member)
-    except Refusal as refusal:
-        closed = str(refusal)
     finalists = service.scoreboard.finalists().values() if service.contest.file else ()
     return render(
         request,
         "submissions",
-        closed=closed,
+        closed=_refusal_by(lambda: service.check_open(member)),
         limits={kind: service.reached_limit(member, kind == "ranked") for kind in ("ranked", "unranked")},
         statements=service.statements(member),
         asked_task=task,
@@ -195,12 +191,17 @@ def organiser(request: Request, page: PageNumber = 1, before: Position = 0, word
 
 def refusal_page(request: Request, code: int, message: str) -> Response:
     try:
-        try:
-            if code == Reason.TOKEN and request.cookies.get(COOKIE):
-                member_of(request)
-        except Refusal as why_signed_out:
-            message = str(why_signed_out)
+        if code == Reason.TOKEN and request.cookies.get(COOKIE):
+            message = _refusal_by(lambda: member_of(request)) or message
         return render(request, "sign_in" if code == Reason.TOKEN else "refusal", code, complaint=message)
     except InputError:
         # A page needs the store, which may be what failed.
         return Response(message, code, media_type="text/plain")
+
+
+def _refusal_by(check: Callable[[], object]) -> str | None:
+    try:
+        check()
+    except Refusal as refusal:
+        return str(refusal)
+    return None
