@@ -11,10 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelcup import Run, check
+from kernelcup import check
 
 FOUR_CASES = {"rows": [1, 256], "dtype": [torch.float32, torch.bfloat16]}
-REPEATS = 3
+ONE_CASE = {"rows": [256], "dtype": [torch.float32]}
+REPEATS, PROCESSES = 3, 20
 
 
 @triton.jit
@@ -42,12 +43,11 @@ def inputs(rows: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.randn(rows, 1024, dtype=dtype), torch.randn(rows, 1024, dtype=dtype)
 
 
-def checked(label: str, block: int) -> Run:
+def checked(label: str, block: int) -> None:
     started = time.monotonic()
     run = check(with_block(block), reference, inputs, cases=FOUR_CASES)
     print(f"{label}: {time.monotonic() - started:.2f} s")
     run.raise_if_rejected()
-    return run
 
 
 def plain_loop_us(count: int = 300) -> float:
@@ -60,15 +60,27 @@ def plain_loop_us(count: int = 300) -> float:
 
 
 def measure_warm() -> None:
-    runs = [checked("The same function again", 1024) for _ in range(REPEATS)]
-    runs.append(checked("An edited function, with empty build caches on the first run", 512))
-    times_us = [case.end_to_end_us or 0.0 for run in runs for case in run.benchmarks]
-    print(
-        f"{len(times_us)} whole calls in {len(runs)} processes: {min(times_us):.1f} to {max(times_us):.1f} µs"
-    )
-    print(f"A plain loop in this process: {statistics.median(plain_loop_us() for _ in range(9)):.1f} µs")
+    for _ in range(REPEATS):
+        checked("The same function again", 1024)
+    checked("An edited function, with empty build caches on the first run", 512)
+
+
+def measure_whole_call() -> None:
+    """A plain loop follows each check, and shows how steady the host itself is."""
+    ours_us, plain_us = [], []
+    for _ in range(PROCESSES):
+        run = check(with_block(1024), reference, inputs, cases=ONE_CASE, skip=["huge"])
+        ours_us.append(run.benchmarks[0].end_to_end_us or 0.0)
+        plain_us.append(statistics.median(plain_loop_us() for _ in range(9)))
+    for label, times_us in [
+        (f"The whole call, in {PROCESSES} processes", ours_us),
+        ("A plain loop", plain_us),
+    ]:
+        low, middle, high = min(times_us), statistics.median(times_us), max(times_us)
+        print(f"{label}: {middle:.1f} µs, {low / middle - 1:+.1%} to {high / middle - 1:+.1%}")
 
 
 if __name__ == "__main__":
     checked("The first check", 1024)
     measure_warm()
+    measure_whole_call()

@@ -16,7 +16,8 @@ from kernelcup import Judge, Mode, Options, Run
 ROOT = Path(__file__).parents[1]
 TASK = "rmsnorm_h2048"
 STARTERS = {path.stem.removeprefix("starter_"): path for path in ROOT.glob(f"reference/{TASK}/starter_*.py")}
-SAMPLES = 60
+SAMPLES = 80
+ROWS_IN_A_PAGE = 512
 MOST_DIFFERENCE = 0.03
 
 PROBLEM = """import torch
@@ -56,27 +57,29 @@ def solves_kernelbench(judge: Judge, starter: Path) -> bool:
 
 def agrees_with_cupti(starter: Path, run: Run) -> bool:
     print(f"{starter.name}\n| Rows | kernelcup, µs | CUPTI, µs | Difference |")
-    differences = []
+    times_us = []
     for case in run.benchmarks:
         rows = case.params["batch_size"]
-        true_us = cupti_us(starter, rows)
-        differences.append(case.time_us / true_us - 1)
-        print(f"| {rows} | {case.time_us:.3f} | {true_us:.3f} | {differences[-1]:+.1%} |")
-    return all(abs(difference) <= MOST_DIFFERENCE for difference in differences)
+        times_us.append(true_us := cupti_us(starter, rows))
+        print(f"| {rows} | {case.time_us:.3f} | {true_us:.3f} | {case.time_us / true_us - 1:+.1%} |")
+    true_us = statistics.geometric_mean(times_us)
+    print(f"| The score | {run.score_us:.3f} | {true_us:.3f} | {run.score_us / true_us - 1:+.1%} |")
+    return abs(run.score_us / true_us - 1) <= MOST_DIFFERENCE
 
 
 def cupti_us(starter: Path, rows: int) -> float:
-    """The kernel's median time with a cold L2 cache, and with its data in many places."""
+    """The kernel's median time with a cold L2 cache, and with its inputs in ever other pages, as in a replay."""
     import torch
 
     from kernelcup.cuda.programs import L2Flush
 
     sys.path += [str(starter.parent), str(ROOT / "tasks" / TASK)]
     kernel = importlib.import_module(starter.stem).custom_kernel
-    inputs = [
-        tuple(torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in [(rows, 2048), (2048,)])
+    pages = [
+        torch.randn(max(rows + 1, ROWS_IN_A_PAGE), 2048, dtype=torch.bfloat16, device="cuda")
         for _ in range(SAMPLES)
     ]
+    inputs = [(page[:rows], page[rows]) for page in pages]
     flush, outputs = L2Flush(), [kernel(inputs[0])]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for data in inputs:

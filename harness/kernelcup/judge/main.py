@@ -23,7 +23,6 @@ from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.tensors.inputs import flatten_inputs
 from kernelcup.tensors.memory import open_memory
 from kernelcup.tensors.packing import pack
-from kernelcup.tensors.poison import describe_overrun
 
 
 def serve(connection: socket.socket) -> None:
@@ -74,7 +73,6 @@ def _load_usual_kernels(device: torch.device) -> None:
         apply_probe(probe, values, seed=0)
     gap(values, torch.where(values.isnan(), values, values.lerp(values, 0.5)))
     match_tensors(values, values, Tolerance(0.0, size_of(values)))
-    describe_overrun(zone := torch.zeros(1, dtype=torch.uint8, device=device), zone, filling=0)
 
 
 def _carry_out(order: jobs.Order, resources: Resources, descriptors: list[int]) -> jobs.Answer:

@@ -22,8 +22,7 @@ from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.profile import KernelUse
 from kernelcup.model.task import Case
 from kernelcup.protocol import calls, replays
-from kernelcup.protocol.channel import BadMessage, Channel, ChannelClosed
-from kernelcup.protocol.worker_client import HEARTBEAT_S
+from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.tensors import packing
 from kernelcup.tensors.inputs import flatten_inputs
 from kernelcup.tensors.memory import Memory, shared_file
@@ -126,14 +125,7 @@ class ReplayerClient:
             self._channel.send(request, descriptors)
 
     def _expect(self, kind: type[Expected]) -> Expected:
-        reply: replays.Reply | None = None
-        while reply is None:
-            try:
-                reply = self._channel.receive(HEARTBEAT_S, SPIN_S)
-            except TimeoutError:
-                self._heartbeat()
-            except (ChannelClosed, BadMessage):
-                reply = replays.Refused("the replayer was lost")
+        reply = replays.await_reply(self._channel, self._heartbeat, SPIN_S)
         if isinstance(reply, kind):
             return reply
         self.binaries, self._is_loaded = [], False

@@ -1,7 +1,11 @@
 """Between the judge and a replayer. Every request has one reply, and any may be `Refused`."""
 
+from collections.abc import Callable
+
 from kernelcup.model.profile import KernelUse
 from kernelcup.protocol.calls import Message
+from kernelcup.protocol.channel import BadMessage, Channel, ChannelClosed
+from kernelcup.protocol.worker_client import HEARTBEAT_S
 
 NO_ROOM = "no room for a second copy"
 
@@ -80,3 +84,14 @@ class Refused(Message, frozen=True):
 
 Request = Load | Play | GetReady | Apportion | Count | Unload
 Reply = Loaded | Reading | Shares | Counted | Done | Refused
+
+
+def await_reply(channel: Channel[Reply], heartbeat: Callable[[], None], spin_s: float = 0.0) -> Reply:
+    """There is no deadline here, since a replayer keeps its own."""
+    while True:
+        try:
+            return channel.receive(HEARTBEAT_S, spin_s)
+        except TimeoutError:
+            heartbeat()
+        except (ChannelClosed, BadMessage):
+            return Refused("the replayer was lost")

@@ -11,7 +11,7 @@ from kernelcup.model.options import Limits
 from kernelcup.model.task import Task
 from kernelcup.protocol import calls, replays
 from kernelcup.protocol.channel import Channel, ChannelClosed
-from kernelcup.protocol.worker_client import HEARTBEAT_S, WorkerClient
+from kernelcup.protocol.worker_client import WorkerClient
 from kernelcup.runner.processes import Launcher, Process
 
 WORKER_START_S = 60.0
@@ -116,16 +116,7 @@ def _await_worker(worker: Process, rehearses: bool, check: Callable[[], None]) -
 
 
 def _await_replayer(replayer: Process, check: Callable[[], None]) -> None:
-    """A replayer keeps its own deadlines."""
-    channel: Channel[replays.Reply] = Channel(replayer.connection, replays.Reply)
-    reply: replays.Reply | None = None
-    while reply is None:
-        try:
-            reply = channel.receive(HEARTBEAT_S)
-        except TimeoutError:
-            check()
-        except ChannelClosed:
-            reply = replays.Refused("the replayer was lost")
+    reply = replays.await_reply(Channel(replayer.connection, replays.Reply), check)
     if isinstance(reply, replays.Refused):
         raise Rejection(
             Cause.MACHINE_FAILED, f"An empty kernel was tried. Its replay failed: {reply.reason}."

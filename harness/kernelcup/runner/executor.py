@@ -175,8 +175,8 @@ class Executor:
             for child in children:
                 ending.callback(child.end)
             started = time.monotonic()
-            judge = self._judges.of(crew.lineup.task, crew.lineup.limits)
             crew.start()
+            judge = self._judges.of(crew.lineup.task, crew.lineup.limits)
             judge.start()
             # Where the GPU cannot be used at all, the judge says best why.
             judge.await_start(caller)

@@ -198,11 +198,11 @@ class WarmJudges:
         judge = judge or self._fork(task, limits)
         judge.task, judge.is_spare = task, False
         self._judges.append(judge)
+        for oldest in [other for other in self._judges if not other.is_spare][:-WARM_JUDGES]:
+            self._end(oldest)
         return judge
 
     def _fork(self, task: Task, limits: Limits) -> JudgeProcess:
-        if len(self._judges) == WARM_JUDGES:
-            self._end(self._judges[0])
         return JudgeProcess(self._launcher.judge(task, limits), task, limits, self._launcher.device.is_gpu)
 
     def _end(self, judge: JudgeProcess) -> None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 
 from kernelcup.model.python import ignoring_warnings
@@ -83,8 +84,8 @@ def _is_on_the_default_stream() -> bool:
 def describe_overrun(before: torch.Tensor, after: torch.Tensor, filling: int) -> str | None:
     """From the guard zones on each side of a tensor, which were bytes of `filling`."""
     for zone, side in ((after, "past the end"), (before, "before the start")):
-        if len(zone) and torch.stack(zone.aminmax()).tolist() != [filling, filling]:
-            changed = zone.ne(filling).nonzero()
-            reach = int(changed[-1]) + 1 if zone is after else len(zone) - int(changed[0])
+        # A worker would take longer to load a kernel for this than to copy all its zones to the host.
+        if len(changed := numpy.flatnonzero(zone.cpu().numpy() != filling)):
+            reach = changed[-1] + 1 if zone is after else len(zone) - changed[0]
             return f"wrote {'at least' if reach == len(zone) else 'up to'} {reach:,} bytes {side}"
     return None
