@@ -254,6 +254,13 @@ def test_every_entry_has_exactly_one_result_when_a_worker_is_killed_midway(devic
     assert sorted(run.name for run in stored()) == [f"{number}.py" for number in range(8)]
 
 
+def test_an_empty_address_of_a_scheduler_is_refused():
+    pytest.importorskip("distributed")
+    assert "address is empty" in cli(*SWEEP, PLAIN, "--scheduler", " ", expect=2).stderr
+    with kernelcup.Judge(BLEND, scheduler="") as judge, pytest.raises(kernelcup.InputError, match="is empty"):
+        judge.run(GOOD)
+
+
 def test_a_cluster_stops_what_is_cancelled_and_closing_cancels_the_rest(caplog):
     def is_judging():
         return len(psutil.Process(worker.pid).children(recursive=True)) > 3

@@ -32,6 +32,8 @@ class ClusterPool:
     """Dask tries a job again when its worker is lost. An entry's own failure is a result like any other."""
 
     def __init__(self, address: str, device: str) -> None:
+        if not address.strip():
+            raise InputError("The scheduler's address is empty.")
         self._device = device
         self._closed = threading.Event()
         self._sent: dict[Any, Future[Any]] = {}
