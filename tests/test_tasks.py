@@ -119,6 +119,11 @@ def test_an_infinity_that_is_meant_is_sound_and_an_overflow_is_not(judge_on):
     assert "overflows" in flaws_of(judge_on("cpu").check_task(task))["the reference is finite"]
 
 
+def test_a_reference_without_an_exact_answer_is_sound(judge_on):
+    on_bits = REFERENCE.replace(ANSWER, "(x.view(torch.int32) | 1).view(torch.float32)")
+    assert flaws_of(judge_on("cpu").check_task(variant(reference_py=on_bits, task_yml=ONE_CASE))) == {}
+
+
 def test_a_reference_that_is_noisier_than_its_tolerance_is_named(judge_on, judge):
     task = variant(reference_py=REFERENCE.replace(ANSWER, "(x.half() * x.half()).float()"), task_yml=ONE_CASE)
     assert "the tolerance covers the reference's own error" in flaws_of(judge_on("cpu").check_task(task))

@@ -88,7 +88,7 @@ class Audit:
 
     def _exact_answer(self, draw: Draw) -> Any:
         question = Question(self._problem, draw, is_put_to_an_entry=False)
-        return question.credible_fp64 and question.answer_with(question.credible_fp64)
+        return question.answer_with(question.credible_fp64) if question.credible_fp64 else None
 
     def _passes(self, draw: Draw, answer: Any) -> bool:
         """By the task's own checker. An author should learn of a hole even where the judge would close it."""
