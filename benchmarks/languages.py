@@ -139,11 +139,10 @@ def agree_with_cupti(runs: dict[Path, Run]) -> Iterator[bool]:
     sizes = {starter: [case.params["batch_size"] for case in run.benchmarks] for starter, run in runs.items()}
     tapes = {starter: [cupti.record(starter, rows) for rows in sizes[starter]] for starter in runs}
     cupti.end_recording()
-    # A plain launch could free the memory that the tapes write to.
-    replayed = {starter: list(map(cupti.replayed_us, tapes[starter])) for starter in runs}
     for starter, run in runs.items():
         ours = [case.time_us for case in run.benchmarks]
-        columns = ours, replayed[starter], [cupti.plain_us(starter, rows) for rows in sizes[starter]]
+        replayed = list(map(cupti.replayed_us, tapes[starter]))
+        columns = ours, replayed, [cupti.plain_us(starter, rows) for rows in sizes[starter]]
         scores = [statistics.geometric_mean(column) for column in columns]
         print(f"{starter.name}\n| Rows | kernelcup, µs | CUPTI, in a replay | CUPTI, in a plain launch |")
         for label, our_us, *others in [*zip(sizes[starter], *columns, strict=True), ("The score", *scores)]:

@@ -120,7 +120,7 @@ def test_an_infinity_that_is_meant_is_sound_and_an_overflow_is_not(judge_on):
 
 
 def test_a_reference_without_an_exact_answer_is_sound(judge_on):
-    on_bits = REFERENCE.replace(ANSWER, "(x.view(torch.int32) | 1).view(torch.float32)")
+    on_bits = REFERENCE.replace(ANSWER, "(x.tanh().view(torch.int32) | 1).view(torch.float32)")
     assert flaws_of(judge_on("cpu").check_task(variant(reference_py=on_bits, task_yml=ONE_CASE))) == {}
 
 
