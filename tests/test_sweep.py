@@ -261,6 +261,14 @@ def test_an_empty_address_of_a_scheduler_is_refused():
         judge.run(GOOD)
 
 
+def test_a_cluster_compares_checks_and_refuses_as_this_machine_does():
+    with cluster(workers=1) as (address, _), kernelcup.Judge(BLEND, device="cpu", scheduler=address) as judge:
+        assert judge.check_task().is_sound
+        assert judge.compare("pass", "pass").old.cause == "no_entry_point"
+        with pytest.raises(kernelcup.InputError, match=r"^There is no benchmark 99: .* here\.$"):
+            judge.compare(GOOD, GOOD, kernelcup.Options(case=99))
+
+
 def test_a_cluster_stops_what_is_cancelled_and_closing_cancels_the_rest(caplog):
     def is_judging():
         return len(psutil.Process(worker.pid).children(recursive=True)) > 3
@@ -271,7 +279,6 @@ def test_a_cluster_stops_what_is_cancelled_and_closing_cancels_the_rest(caplog):
             wait_until(is_judging)
             assert endless.cancel()
             assert judge.submit(GOOD, kernelcup.Options(mode="test")).result(60).verdict == "accepted"
-            assert judge.compare("pass", "pass").old.cause == "no_entry_point"
             left = judge.submit(sleeper(1000))
             assert "no workers" not in caplog.text
             worker.kill()

@@ -111,6 +111,8 @@ def _outcome(job: Any, order: Order) -> Any:
     except KilledWorker:
         message = "Every machine that was given this entry was lost while it judged it."
         return order.unjudged(Cause.MACHINE_FAILED, message)
+    except InputError:
+        raise
     except BaseException as error:
         name = order.submissions[-1].entry.name if order.submissions else order.task.name
         raise InputError(f"The cluster could not judge {name}: {error!r}") from None
