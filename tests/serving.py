@@ -105,19 +105,20 @@ class Visitor(httpx.Client):
         return wait_until(lambda: (status := self.read(f"/api/submissions/{number}"))["run"] and status)
 
 
-def laptop(*words, token="", expect=0):
-    def libraries(path):
-        listed = tomllib.loads(path.read_text())["project"]["dependencies"]
-        return {line.partition(">")[0].partition(";")[0] for line in listed}
+def lacked_by_the_client(*extras):
+    """The modules of a judge's libraries that the client's package does not bring, with these extras."""
 
-    judges_own = libraries(ROOT / "pyproject.toml") - libraries(ROOT / "client/pyproject.toml")
-    absent = [
-        *(IMPORT_NAMES.get(name, name) for name in judges_own),
-        "fastapi",
-        "fcntl",
-        "resource",
-        "termios",
-    ]
+    def libraries(path, extras=()):
+        project = tomllib.loads(path.read_text())["project"]
+        lists = [project["dependencies"], *map(project["optional-dependencies"].get, extras)]
+        return {line.partition(">")[0].partition(";")[0] for listed in lists for line in listed}
+
+    judges_own = libraries(ROOT / "pyproject.toml") - libraries(ROOT / "client/pyproject.toml", extras)
+    return [*(IMPORT_NAMES.get(name, name) for name in judges_own), "fastapi"]
+
+
+def laptop(*words, token="", expect=0):
+    absent = [*lacked_by_the_client(), "fcntl", "resource", "termios"]
     command = [sys.executable, "-c", LAPTOP, " ".join(absent), ROOT / "runner.py", *map(str, words)]
     result = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | {"KERNELCUP_TOKEN": token}

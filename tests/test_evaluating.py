@@ -28,6 +28,7 @@ from kernelcup.server.evaluate.evaluations import Evaluations
 from kernelcup.server.evaluate.queue import Queue
 from kernelcup.sweep import remote
 from reward_support import DECOY, FALLBACK, HANGING, HONEST, PROBLEM, WRONG, reply
+from serving import LAPTOP, lacked_by_the_client
 from support import BLEND, PLAIN, ROOT, RUNNER, cli, wait_until, write
 
 TEST = Options(mode="test")
@@ -88,6 +89,15 @@ def test_kernelgyms_fields_tell_each_kind_of_entry(cpu):
         ("no problem", "failed", False, False, False, "VALIDATION_ERROR", None),
     ]
     assert (batch["completed_tasks"], batch["failed_tasks"]) == (3, 3)
+
+
+def test_the_clients_package_judges_a_reply_and_prints_its_run(cpu):
+    with evaluating(cpu) as client:
+        judge = f"kernelcup.Judge(server='{client.base_url}')"
+        write("trainer.py", f"import kernelcup\nprint({judge}.run({WRONG!r}, reference={PROBLEM!r}))")
+        command = [sys.executable, "-c", LAPTOP, " ".join(lacked_by_the_client("rewards")), "trainer.py"]
+        settings = os.environ | {"PYTHONPATH": str(ROOT / "harness")}
+        assert "wrong_answer" in subprocess.check_output(command, text=True, env=settings)
 
 
 def test_an_id_never_gives_another_requests_answer_and_only_the_latest_are_kept(cpu, monkeypatch):
