@@ -170,4 +170,20 @@ def test_a_job_that_runs_out_of_memory_beside_waiting_ones_is_done_again_alone(e
     greedy = PROBLEM.replace("return x * 2 + 1", "raise MemoryError")
     futures = lined_up(eager, [f"{FALLBACK}# greedy", f"{FALLBACK}# next"], options=TEST, reference=greedy)
     assert [future.result(120).cause for future in futures] == ["case_too_large"] * 2
-    assert [who for who, event in events if event == "starts"][1:] == ["greedy", "next", "greedy", "next"]
+    assert [who for who, event in events if event == "starts"][1:5] == ["greedy", "next", "greedy", "next"]
+
+
+def test_a_job_that_runs_out_of_memory_beside_idle_judges_is_done_again_without_them(eager, monkeypatch):
+    for number in range(2):
+        eager.run(FALLBACK, TEST, reference=f"{PROBLEM}idle = {number}")
+    (queue,), ask, judges_alive = eager.pool._queues.values(), JudgeProcess.ask, []
+
+    def noted(*arguments):
+        try:
+            return ask(*arguments)
+        finally:
+            judges_alive.append(len(queue._executor._judges))
+
+    monkeypatch.setattr(JudgeProcess, "ask", noted)
+    run = eager.run(FALLBACK, TEST, reference=PROBLEM.replace("return x * 2 + 1", "raise MemoryError()"))
+    assert run.cause == "case_too_large" and [count > 1 for count in judges_alive] == [True, False]

@@ -80,14 +80,16 @@ class HeadStarts:
         self._judges.settle()
 
     def may_have_crowded(self, finished: jobs.Finished) -> bool:
-        """Whether that job ran short of the card's memory, while waiting processes held some."""
+        """Whether that job ran short of the card's memory, while waiting processes or idle judges held some."""
         reasons = (case.not_replayed or "" for result in finished.results for case in result.benchmarks)
         is_short = finished.failure and finished.failure.cause in (Cause.GPU_MEMORY, Cause.CASE_TOO_LARGE)
-        return self.context_count > 0 and bool(is_short or any(replays.NO_ROOM in text for text in reasons))
+        has_company = self._waiting is not None and (self.context_count > 0 or len(self._judges) > 1)
+        return has_company and bool(is_short or any(replays.NO_ROOM in text for text in reasons))
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         self.close()
+        self._judges.close()
         waiting, self._waiting = self._waiting, None
         try:
             yield

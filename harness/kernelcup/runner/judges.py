@@ -168,6 +168,8 @@ class WarmJudges:
 
     def expect_another(self, like: Task, limits: Limits) -> None:
         """Whoever has brought two tasks will probably bring more, so a spare judge begins to start."""
+        for unfit in [judge for judge in self._judges if judge.is_spare and not judge.serves(like, limits)]:
+            self._end(unfit)
         if self._tasks_met > 1 and not any(judge.is_spare for judge in self._judges):
             self._judges.append(judge := self._fork(like, limits))
             judge.is_spare = True
