@@ -80,7 +80,7 @@ class HeadStarts:
         self._judges.settle()
 
     def may_have_crowded(self, finished: jobs.Finished) -> bool:
-        """Whether that job ran short of the card's memory, while waiting processes or idle judges held some."""
+        """Whether that job ran short of the card's memory while our idle processes held some."""
         reasons = (case.not_replayed or "" for result in finished.results for case in result.benchmarks)
         is_short = finished.failure and finished.failure.cause in (Cause.GPU_MEMORY, Cause.CASE_TOO_LARGE)
         has_company = self._waiting is not None and (self.context_count > 0 or len(self._judges) > 1)
