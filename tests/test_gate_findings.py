@@ -1,10 +1,13 @@
 """What the gate says of slower calls, and of all that it could not judge."""
 
 import os
+import random
+import statistics
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pip
 import pytest
@@ -70,8 +73,7 @@ def on_a_gpu(*whole_calls_us, **fields):
             run.benchmarks[0],
             params={"rows": rows},
             end_to_end_us=time_us,
-            end_to_end_samples_us=(time_us - 1, time_us, time_us + 1),
-            **fields,
+            **{"end_to_end_samples_us": (time_us, time_us + 1, time_us + 2)} | fields,
         )
         for rows, time_us in enumerate(whole_calls_us)
     ]
@@ -79,14 +81,14 @@ def on_a_gpu(*whole_calls_us, **fields):
 
 
 def gated(old, *attempts, **settings):
-    """Takes recorded measurements through the gate, one for each time that it asks."""
+    """Takes recorded measurements through the gate, one for each time that it asks. The last stays."""
 
     class Recorded:
         def run(self, *arguments, task):
             return old
 
         def compare(self, *arguments, task, runs=iter(attempts)):  # noqa: B008
-            return compare_runs(old, next(runs))
+            return compare_runs(old, next(runs, attempts[-1]))
 
     task = Task(name="t", version="1", files={}, tests=[], benchmarks=[], ranking_by="geom", **settings)
     change = Change("op", entry_from_source("new"), entry_from_source("old"))
@@ -99,6 +101,25 @@ def test_more_time_on_the_host_fails_if_it_is_clear_and_seen_again():
     assert gated(old, on_a_gpu(46), on_a_gpu(46)) == ("failed", "; end to end slower: 1.77")
     assert gated(old, on_a_gpu(46), on_a_gpu(26)) == gated(old, on_a_gpu(28)) == ("passed", "")
     assert gated(old, on_a_gpu(13)) == ("passed", "; end to end faster: 0.50")
+
+
+def test_a_slow_core_neither_fails_the_same_code_nor_hides_a_slower_call():
+    def status(new_us, seed):
+        chance = random.Random(seed)
+
+        def measured(time_us):
+            """A quarter of all processes are 1.6 times slower throughout, and as many for most loops."""
+            slow_loops = chance.choice([0, 0, 12, 15])
+            loops_us = [time_us * chance.uniform(1, 1.05) * (1.6 if n < slow_loops else 1) for n in range(15)]
+            return on_a_gpu(statistics.median(loops_us), end_to_end_samples_us=tuple(loops_us))
+
+        judge = SimpleNamespace(compare=lambda *_, task: compare_runs(measured(69), measured(new_us)))
+        task = Task(name="t", version="1", files={}, tests=[], benchmarks=[], ranking_by="geom")
+        change = Change("op", entry_from_source("new"), entry_from_source("old"))
+        return Gatekeeper(judge, Options(), 0.03).entry(change, task, None).status
+
+    assert {status(69, seed) for seed in range(200)} == {"passed"}
+    assert {status(89, seed) for seed in range(200)} == {"failed"}
 
 
 def test_each_case_of_a_function_counts_by_itself():

@@ -7,13 +7,18 @@ from msgspec.structs import replace
 
 from kernelcup.api import Judge
 from kernelcup.gate.changes import Change
-from kernelcup.gate.shifts import Shift, largest_shifts, shifts_between
+from kernelcup.gate.shifts import Shift, largest_shifts, shifts_between, with_all_loops
 from kernelcup.model.entry import Entry
 from kernelcup.model.failure import Cause
 from kernelcup.model.options import Options
 from kernelcup.model.run import Mode, Run, Verdict
 from kernelcup.model.task import Task
 from kernelcup.results.compare import Comparison
+
+# On the least steady host that was seen, a quarter of all processes never ran at full speed during a case,
+# and the same code read up to 2.1 times slower. Drawn from its loops, 1% of gates of ten cases then fail.
+MOST_COMPARISONS = 10
+MOST_HOST_FACTOR = 2.5
 
 CheckStatus = Literal["passed", "failed", "unverified", "uncovered", "deleted"]
 Gap = Literal["not_timed", "never_ran", "not_judged"]
@@ -87,11 +92,7 @@ class Gatekeeper:
             run = self._judge.run(new, self._options, task=task)
             reason = "the same code" if isinstance(change.old, Entry) else "a new entry"
             return _alone(change.path, run, reason)
-        comparison, shifts = self._compare(change.old, new, task)
-        # A change for the worse must show again in fresh processes, since one pair of them may be unlucky.
-        if suspects := {(shift.measure, shift.case) for shift in shifts if self._is_worse(shift, new)}:
-            comparison, shifts = self._compare(change.old, new, task)
-        worse = [s for s in shifts if self._is_worse(s, new) and (s.measure, s.case) in suspects]
+        comparison, shifts, worse = self._compare(change.old, new, task)
         run = comparison.new
         if comparison.old.verdict is not Verdict.ACCEPTED:
             reason = f"not compared, as its earlier revision was {comparison.old.verdict}"
@@ -120,10 +121,30 @@ class Gatekeeper:
         """A contest's entry may trade memory for speed, since only a library's users pay for it."""
         return shift.ratio > 1 + self._threshold and (shift.measure != "peak memory" or bool(entry.module))
 
-    def _compare(self, old: Entry, new: Entry, task: Task) -> tuple[Comparison, list[Shift]]:
-        comparison = self._judge.compare(old, new, self._options, task=task)
+    def _compare(self, old: Entry, new: Entry, task: Task) -> tuple[Comparison, list[Shift], list[Shift]]:
+        """Gives the last comparison, what has changed, and which of that fails the gate.
+
+        One pair of processes may be unlucky, so a change for the worse must show again in fresh ones.
+        """
         ranking_by = None if task.judges_every_case else task.ranking_by
-        return comparison, list(shifts_between(comparison.old, comparison.new, ranking_by))
+        olds, news, suspects = [], [], set()
+        for attempt in range(1, MOST_COMPARISONS + 1):
+            comparison = self._judge.compare(old, new, self._options, task=task)
+            olds.append(comparison.old)
+            news.append(comparison.new)
+            shifts = list(shifts_between(with_all_loops(olds), with_all_loops(news), ranking_by))
+            worse = [s for s in shifts if self._is_worse(s, new) and (s.measure, s.case) in suspects]
+            suspects |= {(shift.measure, shift.case) for shift in shifts if self._is_worse(shift, new)}
+            if not (attempt == 1 and suspects) and not self._may_be_the_hosts_doing(shifts):
+                break
+        return comparison, shifts, worse
+
+    def _may_be_the_hosts_doing(self, shifts: list[Shift]) -> bool:
+        """Whether a whole call has changed, in either direction, while its kernels have not changed so."""
+        large = [shift for shift in shifts if shift.factor > 1 + self._threshold]
+        by_kernels = {(shift.case, shift.ratio > 1) for shift in large if shift.measure == "time"}
+        doubtful = (s for s in large if s.measure == "end to end" and s.factor < MOST_HOST_FACTOR)
+        return any((shift.case, shift.ratio > 1) not in by_kernels for shift in doubtful)
 
 
 def _alone(path: str, run: Run, reason: str, is_verified: bool = True) -> Check:

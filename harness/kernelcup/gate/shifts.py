@@ -1,12 +1,12 @@
 """What clearly changed between two runs: the kernels' time, the whole call's time, or the peak memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from kernelcup.model.run import CaseResult, Run
-from kernelcup.model.statistics import Estimate, median_estimate, score_estimate
+from kernelcup.model.statistics import score
 from kernelcup.model.task import RankingBy, describe_params
 from kernelcup.results.compare import Comparison, compare_runs
 
@@ -77,20 +77,28 @@ def largest_shifts(shifts: Iterable[Shift]) -> list[Shift]:
     )
 
 
+def with_all_loops(runs: Sequence[Run]) -> Run:
+    """The last of one revision's runs, with the loops of whole calls that any of them has timed."""
+    cases = [case for run in runs for case in run.benchmarks]
+
+    def pooled(case: CaseResult) -> CaseResult:
+        loops_us = (other.end_to_end_samples_us for other in cases if other.params == case.params)
+        return replace(case, end_to_end_samples_us=sum(loops_us, ()))
+
+    return replace(runs[-1], benchmarks=tuple(map(pooled, runs[-1].benchmarks)))
+
+
 def _by_whole_calls(run: Run, ranking_by: RankingBy) -> Run:
-    """Rewrites the run as if the judge's clock had scored it, so that the host's share counts too."""
-    times = [_whole_call(case) for case in run.benchmarks]
-    total = score_estimate(times, ranking_by)
-    cases = zip(run.benchmarks, times, strict=True)
+    """Rewrites the run as if the judge's clock had scored it, so that the host's share counts too.
+
+    The quickest loop counts. On a shared host a core can be 1.6 times slower for longer than a case takes,
+    which moves a median, whereas nothing makes a loop quicker than its code is.
+    """
+    cases = [replace(c, time_us=min(c.end_to_end_samples_us), interval_us=None) for c in run.benchmarks]
     return replace(
         run,
-        score_us=total.value,
-        uncertainty_us=total.high - total.value,
-        benchmarks=tuple(replace(case, time_us=time.value, interval_us=time[1:]) for case, time in cases),
+        score_us=score([case.time_us or 0.0 for case in cases], ranking_by),
+        uncertainty_us=None,
+        benchmarks=tuple(cases),
         environment=replace(run.environment, timing_method="clock"),
     )
-
-
-def _whole_call(case: CaseResult) -> Estimate:
-    assert case.end_to_end_us
-    return median_estimate(case.end_to_end_samples_us)._replace(value=case.end_to_end_us)
