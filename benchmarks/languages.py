@@ -142,12 +142,13 @@ def agree_with_cupti(runs: dict[Path, Run]) -> Iterator[bool]:
     for starter, run in runs.items():
         ours = [case.time_us for case in run.benchmarks]
         replayed = list(map(cupti.replayed_us, tapes[starter]))
-        columns = ours, replayed, [cupti.plain_us(starter, rows) for rows in sizes[starter]]
+        plain = [cupti.plain_us(starter, rows) for rows in sizes[starter]]
+        columns = ours, replayed, plain
         scores = [statistics.geometric_mean(column) for column in columns]
         print(f"{starter.name}\n| Rows | kernelcup, µs | CUPTI, in a replay | CUPTI, in a plain launch |")
         for label, our_us, *others in [*zip(sizes[starter], *columns, strict=True), ("The score", *scores)]:
             print(f"| {label} | {our_us:.3f} |", *(f"{us:.3f} ({our_us / us - 1:+.1%}) |" for us in others))
-        yield abs(scores[0] / scores[1] - 1) <= MOST_DIFFERENCE
+        yield all(abs(our_us / us - 1) <= MOST_DIFFERENCE for our_us, us in zip(ours, plain, strict=True))
 
 
 if __name__ == "__main__":
