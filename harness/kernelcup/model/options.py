@@ -21,9 +21,13 @@ class Choices(Struct, frozen=True, kw_only=True):
     seed: int | None = None
     overrides: Params = {}
     test: int | None = None
+    """Runs only this test, counted from 1."""
     case: int | None = None
+    """Times only this benchmark, counted from 1."""
     variables: dict[str, str] = {}
+    """Added to the entry's environment."""
     command: str | None = None
+    """What started this run, for a wrong answer to say how it is repeated."""
 
     @property
     def is_altered(self) -> bool:
@@ -73,31 +77,20 @@ class Limits(Struct, frozen=True, kw_only=True):
     dump_folder: str | None = None
 
 
-class Options(Struct, frozen=True, kw_only=True):
-    """Both kinds together, as a caller gives them."""
+class Options(Choices, frozen=True, kw_only=True):
+    """Both kinds together, as a caller gives them. It repeats the limits, since a struct has one base."""
 
-    mode: Mode = Mode.LEADERBOARD
     author: str | None = None
     """By default the one that the entry names, else git's user."""
-    seed: int | None = None
-    overrides: Params = {}
-    test: int | None = None
-    """Runs only this test, counted from 1."""
-    case: int | None = None
-    """Times only this benchmark, counted from 1."""
     timeout_s: float | None = None
     build_timeout_s: float = BUILD_TIMEOUT_S
     memory_limit_gb: float | None = None
     """Of the host's memory, for the entry and all that it starts. Half of the machine's by default."""
-    variables: dict[str, str] = {}
-    """Added to the entry's environment."""
     require_sandbox: bool = False
     build_scope: str = ""
     """What an entry leaves in its build folder is found again only by runs of the same scope."""
     dump_folder: str | None = None
     """An existing folder on the judge's machine, for the tensors of a call that fails."""
-    command: str | None = None
-    """What started this run, for a wrong answer to say how it is repeated."""
 
     def __post_init__(self) -> None:
         """A script may pass the mode as text. What could not be sent to the judge is refused here."""
@@ -115,10 +108,6 @@ class Options(Struct, frozen=True, kw_only=True):
     @property
     def limits(self) -> Limits:
         return Limits(**{name: getattr(self, name) for name in Limits.__struct_fields__})
-
-    @property
-    def is_altered(self) -> bool:
-        return self.choices.is_altered
 
 
 class Request(NamedTuple):
