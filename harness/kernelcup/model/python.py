@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from enum import Enum
 from pathlib import Path
@@ -11,10 +11,13 @@ from pathlib import Path
 if sys.version_info >= (3, 11):
     import tomllib
 
-    datetime_fromisoformat = datetime.fromisoformat
+    parse_iso_time = datetime.fromisoformat
 else:
     import tomli as tomllib
     from backports.datetime_fromisoformat import datetime_fromisoformat
+
+    # Python 3.10's own parser refuses most of ISO 8601, even a closing Z.
+    parse_iso_time: Callable[[str], datetime] = datetime_fromisoformat
 
 __all__ = ["StrEnum", "ignoring_warnings", "parse_iso_time", "python_command", "tomllib"]
 
@@ -22,12 +25,6 @@ __all__ = ["StrEnum", "ignoring_warnings", "parse_iso_time", "python_command", "
 class StrEnum(str, Enum):
     def __str__(self) -> str:
         return str(self.value)
-
-
-def parse_iso_time(text: str) -> datetime:
-    """Python 3.10's own parser refuses most of ISO 8601, even a closing Z."""
-    parsed: datetime = datetime_fromisoformat(text)
-    return parsed
 
 
 @contextlib.contextmanager

@@ -31,11 +31,7 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 ARCHITECTURES = (90, 100, 120, 80)
 
 
-def install(
-    on_program: Callable[[], None] = lambda: None,
-    on_tuning: Callable[[], None] = lambda: None,
-    debugging: bool = False,
-) -> None:
+def install(on_program: Callable[[], None], on_tuning: Callable[[], None], debugging: bool) -> None:
     """It must run before the entry is imported. `debugging` compiles nothing, to allow `breakpoint()`."""
 
     def compile_trial(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
