@@ -1,12 +1,15 @@
 """The rate of a sweep beside that of single commands, and the client's memory.
 
-python benchmarks/sweep.py rate [--entries 100] [--singles 12] [--scheduler ADDRESS]    on a GPU
-python benchmarks/sweep.py memory                                                       on a CPU
+python benchmarks/sweep.py rate [--entries 100] [--singles 12] [--mode quick] [--scheduler ADDRESS]
+python benchmarks/sweep.py memory
+
+The first needs a GPU. Its single commands are always in leaderboard mode.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +20,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 RUNNER = [sys.executable, str(ROOT / "runner.py")]
+WARPS = (2, 4, 8)
 FAULTS = [
     ("* weight)", "+ weight)"),
     ("tl.rsqrt", "tl.reciprocal_root"),
@@ -30,7 +34,7 @@ def triton_entry(number: int) -> str:
     """A kernel that no other entry shares. Every fifth has a fault."""
     source = (ROOT / "reference/rmsnorm_h2048/starter.py").read_text()
     source = source.replace("1e-6", f"{1e-6 + number * 1e-12!r}")
-    source = source.replace("out, hidden)", f"out, hidden, num_warps={2 << number % 3})")
+    source = source.replace("out, hidden)", f"out, hidden, num_warps={WARPS[number % len(WARPS)]})")
     if number % 5 == 4:
         right, wrong = FAULTS[number // 5 % len(FAULTS)]
         assert right in source
@@ -38,14 +42,15 @@ def triton_entry(number: int) -> str:
     return source
 
 
-def rate(entries: int, singles: int, scheduler: str | None) -> None:
+def rate(entries: int, singles: int, mode: str, scheduler: str | None) -> None:
     Path("entries").mkdir()
     for number in range(entries):
         Path(f"entries/{number:04}.py").write_text(triton_entry(number))
-    cluster = ["--scheduler", scheduler] if scheduler else []
-    duration_s, swept = command("sweep", "--task", "rmsnorm_h2048", "entries", *cluster, cache="sweep")
+    flags = ["--mode", mode, *(["--scheduler", scheduler] if scheduler else [])]
+    duration_s, swept = command("sweep", "--task", "rmsnorm_h2048", "entries", *flags, cache="sweep")
     print(f"sweep: {entries} entries in {duration_s:.1f} s, {3600 * entries / duration_s:,.0f} an hour")
     print(swept["summary"]["verdicts"])
+    show_scatter(swept["results"])
     # The baseline is timed once for a machine, so single commands are spared it too.
     Path("single").mkdir()
     if Path("sweep/baselines").exists():
@@ -59,6 +64,17 @@ def rate(entries: int, singles: int, scheduler: str | None) -> None:
             f"{alone['score_us']:.3f} µs against the sweep's {run['score_us']:.3f} "
             f"({run['score_us'] / alone['score_us'] - 1:+.2%})"
         )
+
+
+def show_scatter(runs: list[dict]) -> None:
+    """Entries with the same number of warps differ only in a constant, and so are equally quick."""
+    for kind, warps in enumerate(WARPS):
+        scores = [run["score_us"] for run in runs[kind :: len(WARPS)] if run["score_us"]]
+        if len(scores) > 1:
+            mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
+            print(
+                f"{len(scores)} with {warps} warps: {mean:.3f} µs, standard deviation {deviation / mean:.2%}"
+            )
 
 
 def command(*words: str, cache: str) -> tuple[float, dict]:
@@ -93,11 +109,12 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["rate", "memory"])
     parser.add_argument("--entries", type=int, default=100)
     parser.add_argument("--singles", type=int, default=12)
+    parser.add_argument("--mode", default="leaderboard")
     parser.add_argument("--scheduler")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         if arguments.what == "rate":
-            rate(arguments.entries, arguments.singles, arguments.scheduler)
+            rate(arguments.entries, arguments.singles, arguments.mode, arguments.scheduler)
         else:
             memory()

@@ -77,6 +77,25 @@ def test_a_sweep_gives_every_entry_one_result_and_judges_a_source_once(device):
     assert "Imported 8 runs" in cli("import", "-", "--store", "other.db", stdin=result.stdout).stdout
 
 
+def test_a_quick_sweep_takes_few_samples_resumes_and_lends_nothing_to_a_board():
+    uneven = "import itertools, time\npauses = itertools.cycle([0, 0.002, 0.004])\n" + GOOD
+    uneven += (
+        "\nplain = custom_kernel\ncustom_kernel = lambda data: time.sleep(next(pauses)) or plain(data)\n"
+    )
+    write("uneven.py", uneven)
+
+    def swept(mode):
+        (run,) = cli_json(*SWEEP, "uneven.py", "--mode", mode, "--device", "cpu")["results"]
+        return run
+
+    quick = swept("quick")
+    assert len(quick["benchmarks"][0]["samples_us"]) == 20 and len(quick["tests"]) == 2
+    assert quick["speedup"] and quick["reward"] and not quick["ranked"]
+    assert swept("quick")["id"] == quick["id"]
+    ranked = swept("leaderboard")
+    assert len(ranked["benchmarks"][0]["samples_us"]) > 20 and ranked["ranked"]
+
+
 def test_a_sweep_that_timed_nothing_calls_no_entry_slow():
     result = cli(*SWEEP, PLAIN, "--mode", "test", "--device", "cpu")
     assert "fast_0 100%, pass@1 100%" in result.stdout

@@ -84,7 +84,7 @@ class Commands(click.Group):
 )
 @flags.task
 @click.option("--sub", type=flags.PATH, help="A file, a folder, FILE.py:FUNCTION or a FlashInfer solution.")
-@flags.mode("test", "benchmark", "leaderboard", "profile")
+@flags.mode("test", "quick", "benchmark", "leaderboard", "profile")
 @flags.author
 @flags.alterations
 @click.option("--trace", type=flags.PATH, help="Where a profile's trace for Perfetto goes.")

@@ -37,7 +37,7 @@ again = click.option("--again", is_flag=True, help="Judge even what the store al
 @click.argument(
     "paths", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path)
 )
-@flags.mode("test", "benchmark", "leaderboard")
+@flags.mode("test", "quick", "benchmark", "leaderboard")
 @flags.author
 @click.option(
     "--author-from-folder", is_flag=True, help="Each folder in a PATH is named for its entries' author."

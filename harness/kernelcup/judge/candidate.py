@@ -27,8 +27,8 @@ from kernelcup.protocol.worker_client import WorkerClient
 from kernelcup.tensors.inputs import on_host
 from kernelcup.tensors.poison import looks_like_poison
 
-# Without its kernels an entry may wait for ever for their results.
-HOLLOW_CALL_S = 5.0
+# For what the verdict does not need. Without its kernels, an entry may wait for ever for their results.
+EXTRA_CALL_S = 5.0
 # Poison is 61,280 in fp16 and far more in the other floats, so what is computed from it is seldom below this.
 HUGE = 1e3
 POISON_HINT = (
@@ -66,7 +66,6 @@ class Candidate:
         self.result = EntryResult(used=worker.used)
         self.accuracy = Accuracy()
         self.remarks = calls.Remarks()
-        self.weight_sums: list[tuple[int, float]] = []
         # A call counts as failed from its start until it has passed, since it may never return.
         self.failed_call: FailedCall | None = None
         self.objection: Objection | None = None
@@ -166,14 +165,14 @@ class Candidate:
     def refuse(self, failure: Failure, is_ours_alone: bool) -> None:
         """If only our rules refuse the entry, its job goes on under the format's own, to be comparable."""
         is_ours_alone &= not self._problem.task.judges_every_case
-        if not is_ours_alone or self._job.purpose not in ("score", "repeat") or self._job.dumps:
+        if not is_ours_alone or not self._job.is_scored or self._job.dumps:
             self.result.as_published &= is_ours_alone
             raise Refusal(failure.cause, failure.message, mismatch=failure.mismatch)
         self.objection = Objection(failure, copy.deepcopy(self.result))
 
     def needs_no_kernels(self, case: Case) -> bool:
         """Whether it is right with its interpreted kernels skipped. The worker may not survive this."""
-        with contextlib.suppress(Rejection), self.worker.apart(HOLLOW_CALL_S):
+        with contextlib.suppress(Rejection), self.worker.apart(EXTRA_CALL_S):
             for probe in self.kinds_of_input(case):
                 with self.probing(probe):
                     question = self.ask(case, "hollow")
@@ -226,10 +225,16 @@ class Candidate:
             return self.check(question, clocked_call(self.transfer, question.data, zone_byte=filling)[1])
         return Match(False)
 
+    def _weight_sums(self) -> list[tuple[int, float]]:
+        with contextlib.suppress(Rejection), self.worker.apart(EXTRA_CALL_S):
+            self.worker.say(calls.SumWeights())
+            return self.worker.expect(calls.WeightSums).sums
+        return []
+
     def _likely_cause(self, match: Match) -> str:
         if self._calls == 0:
             return (
-                self._problem.explain_weights(self.weight_sums) if match.cause is Cause.WRONG_VALUES else ""
+                self._problem.explain_weights(self._weight_sums) if match.cause is Cause.WRONG_VALUES else ""
             )
         if self._calls == 1:
             return (

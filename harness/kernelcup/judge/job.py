@@ -145,7 +145,7 @@ class JobRun:
         self._problem.begin_run(weights_seed)
         for candidate in self._candidates:
             candidate.take_turn()
-            candidate.weight_sums = candidate.worker.expect(calls.Loaded).weight_sums
+            candidate.worker.expect(calls.Loaded)
         for case in self._job.cases:
             self._stage, self._case = "testing" if case.kind == "test" else "timing", case
             self._resources.memory.release_cached()
@@ -265,7 +265,7 @@ class JobRun:
         result, remarks = candidate.result, candidate.remarks
         if remarks.failed_build:
             result.notes.append(f"{NEVER_COMPILED} {remarks.failed_build}")
-        if self._resources.on_gpu or candidate.objection or self._job.purpose not in ("score", "repeat"):
+        if self._resources.on_gpu or candidate.objection or not self._job.is_scored:
             return
         if remarks.stand_in != "interpreter":
             result.own_kernel_share = None if remarks.has_built else 0.0

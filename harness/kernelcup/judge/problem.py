@@ -39,8 +39,7 @@ class Problem:
         self._model_seed: int | None = None
         self._surveys: dict[str, Survey] = {}
         self.unfit_probes: frozenset[str] = frozenset()
-        self.input_dtypes: set[torch.dtype] = set()
-        """These are of the inputs that were generated last."""
+        self._input_dtypes: dict[str, set[torch.dtype]] = {}
         lay_out({**task.files, **task.assets}, self._folder)
         sys.path.insert(0, str(self._folder))
         torch.set_float32_matmul_precision("highest")
@@ -81,11 +80,16 @@ class Problem:
         filling = watching_allocations(self.device, poison) if poisoned else nullcontext()
         with self._task_code("generate_input"), filling:
             data = self._module.generate_input(**(params | extras))
-        with self._task_code("Pickling the inputs, which is how they reach the entry,"):
-            self.input_dtypes = {tensor.dtype for tensor in flatten_inputs(data)[1]}
+        if (key := repr(params)) not in self._input_dtypes:
+            with self._task_code("Pickling the inputs, which is how they reach the entry,"):
+                self._input_dtypes[key] = {tensor.dtype for tensor in flatten_inputs(data)[1]}
         if probe:
             apply_probe(probe, data, seed)
         return data
+
+    def input_dtypes(self, params: Params) -> set[torch.dtype]:
+        """For a case whose inputs have been generated."""
+        return self._input_dtypes[repr(params)]
 
     def seed_bits(self, params: Params) -> int:
         """Seeds are too many to try, unless the generator adds its seed to the values, as GPU MODE's sort
@@ -122,13 +126,11 @@ class Problem:
             flops, nbytes = self._module.work(**params)
             return float(flops), float(nbytes)
 
-    def explain_weights(self, entry_sums: list[tuple[int, float]]) -> str:
+    def explain_weights(self, ask_entry: Callable[[], list[tuple[int, float]]]) -> str:
+        if not (hasattr(self._module, "explain_weights") and (entry_sums := ask_entry())):
+            return ""
         with self._task_code("explain_weights"):
-            return (
-                str(self._module.explain_weights(entry_sums))
-                if entry_sums and hasattr(self._module, "explain_weights")
-                else ""
-            )
+            return str(self._module.explain_weights(entry_sums))
 
     def check(self, data: Any, output: object) -> Match:
         """By the task's own checker alone."""

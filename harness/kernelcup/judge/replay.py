@@ -88,9 +88,14 @@ class ReplayerClient:
         self.binaries, self._is_loaded = loaded.binaries, True
         return loaded.doubt
 
-    def play(self, without_own_kernels: bool) -> float:
+    def begin_replay(self, without_own_kernels: bool) -> None:
+        """Until `end_replay`, the judge must leave the card alone."""
+        self.await_readiness()
+        self._say(replays.Play(without_own_kernels))
+
+    def end_replay(self) -> float:
         """The replayer then gets ready for the next replay, while the judge checks this one."""
-        reading = self.ask(replays.Play(without_own_kernels), replays.Reading)
+        reading = self._expect(replays.Reading)
         self._say(replays.GetReady())
         self._is_getting_ready = True
         return self._calibration.time_us(reading)
@@ -227,8 +232,10 @@ class Replay:
             self._doubt = "Some of the task's inputs lie on the host, and change."
         packed.copy_into(self._box.data_ptr(), self._memory)
         self._memory.synchronize()
-        time_us = self._replayer.play(without_own_kernels)
-        return question, self._candidate.transfer.unpack(self._recorded.returned, self._box), time_us
+        self._replayer.begin_replay(without_own_kernels)
+        # This only makes views of the box, so it can be done before the output is there.
+        output = self._candidate.transfer.unpack(self._recorded.returned, self._box)
+        return question, output, self._replayer.end_replay()
 
     @blaming_the_recorder()
     def _load(self) -> None:

@@ -61,6 +61,7 @@ class Plan(NamedTuple):
 
 PLANS: dict[Purpose, Plan] = {
     "score": Plan(USUAL_SAMPLES, most_samples=80, precision=0.005, budget_s=1.0),
+    "quick score": Plan(USUAL_SAMPLES, most_samples=20, precision=0.005, budget_s=1.0, end_to_end_samples=3),
     # This one never stops early, so that it reaches whichever call failed in the run that it repeats.
     "repeat": Plan(samples=80, most_samples=80, precision=0.0, budget_s=0.0),
     "baseline": Plan(samples=6, most_samples=48, precision=0.01, budget_s=0.3, end_to_end_samples=2),
@@ -107,7 +108,7 @@ class Timing:
         if self._light is None:
             return Card()
         work = self._problem.work(case.params)
-        floor_us = speed_of_light(self._problem.input_dtypes).floor_us(*work) if work else None
+        floor_us = speed_of_light(self._problem.input_dtypes(case.params)).floor_us(*work) if work else None
         return Card(floor_us, self._light.bytes_per_s)
 
     def _sample_end_to_end(self, case: Case, plan: Plan, started_s: float) -> dict[Candidate, list[float]]:

@@ -27,6 +27,7 @@ ProbeOutcome = Literal["passed", "failed", "skipped"]
 
 class Mode(StrEnum):
     TEST = "test"
+    QUICK = "quick"
     BENCHMARK = "benchmark"
     LEADERBOARD = "leaderboard"
     PROFILE = "profile"

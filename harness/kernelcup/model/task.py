@@ -80,7 +80,7 @@ class Task(Struct, frozen=True, kw_only=True):
             raise InputError(f"{self.name} has a list of {count:,} cases, and the limit is {MAX_CASES:,}.")
 
     def timeout_s(self, mode: str) -> float:
-        return self.timeouts_s.get(mode, DEFAULT_TIMEOUT_S)
+        return self.timeouts_s.get("benchmark" if mode == "quick" else mode, DEFAULT_TIMEOUT_S)
 
     def cases(self, on_gpu: bool) -> tuple[list[Params], list[Params]]:
         """The tests and the benchmarks that such a machine runs."""

@@ -86,6 +86,10 @@ class Repeat(Message, frozen=True):
     count: int
 
 
+class SumWeights(Message, frozen=True):
+    """Follows a wrong answer, which may be that of a model whose weights were drawn in another way."""
+
+
 class SendTape(Message, frozen=True):
     """Comes with a file for the recorded call's tape. The answer is `TapeSent` or `NoTape`."""
 
@@ -109,8 +113,11 @@ class Started(Message, frozen=True):
 
 
 class Loaded(Message, frozen=True):
-    weight_sums: Annotated[list[tuple[int, float]], Meta(max_length=MAX_WEIGHTS)] = []
-    """These explain a wrong answer of a model whose weights were drawn in another way."""
+    pass
+
+
+class WeightSums(Message, frozen=True):
+    sums: Annotated[list[tuple[int, float]], Meta(max_length=MAX_WEIGHTS)]
 
 
 class Armed(Message, frozen=True):
@@ -183,7 +190,7 @@ class Saved(Message, frozen=True):
     pass
 
 
-Request = Start | Load | Rehearse | Map | Prepare | Go | Repeat | SendTape | Save | Prebuild
+Request = Start | Load | Rehearse | Map | Prepare | Go | Repeat | SumWeights | SendTape | Save | Prebuild
 TapeReply = TapeSent | NoTape | Saved
 Reply = (
     Started
@@ -195,6 +202,7 @@ Reply = (
     | Overflow
     | Returned
     | Repeated
+    | WeightSums
     | TapeReply
     | Failed
 )

@@ -11,7 +11,7 @@ from kernelcup.model.run import CaseResult, ProbeOutcome, TimingMethod
 from kernelcup.model.task import TRIAL, Case, Params, Task, describe_params
 from kernelcup.protocol.calls import Arguments, Message
 
-Purpose = Literal["score", "repeat", "baseline", "compare", "profile", "one call"]
+Purpose = Literal["score", "quick score", "repeat", "baseline", "compare", "profile", "one call"]
 Stage = Literal["waiting", "loading", "building", "testing", "timing", "baseline"]
 DUMP_PARTS = ("inputs", "output", "expected")
 
@@ -58,6 +58,11 @@ class Job(Message, frozen=True, kw_only=True):
     """If its entry passes, the baseline's job will follow, with the same seed."""
     unfit_probes: frozenset[str] = frozenset()
     """The task's reference is known to fail on these."""
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether it is one entry's own run, from which a score and a speedup follow."""
+        return self.purpose in ("score", "quick score", "repeat")
 
 
 class Audit(Message, frozen=True):

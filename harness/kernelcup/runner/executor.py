@@ -132,7 +132,7 @@ class Executor:
         )
 
     def _lacks_baseline(self, task: Task, job: jobs.Job) -> bool:
-        if task.baseline is None or job.purpose not in ("score", "repeat"):
+        if task.baseline is None or not job.is_scored:
             return False
         known = BaselineTimes(task, replace(self._environment(), timing_method=job.method))
         return any(case.kind == "benchmark" and not known.get(case.params) for case in job.cases)

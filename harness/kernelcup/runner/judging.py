@@ -26,9 +26,7 @@ AUDIT_SEED = 0
 
 def judge_one(request: Request, executor: Executor, caller: Caller) -> Run:
     task, submission, choices, limits = request
-    is_profile = choices.mode is Mode.PROFILE
-    purpose: jobs.Purpose = "profile" if is_profile else "score" if choices.seed is None else "repeat"
-    cases = choices.cases(task, executor.device.is_gpu)
+    purpose, cases = _purpose(choices), choices.cases(task, executor.device.is_gpu)
 
     def execute(
         cases: list[Case], dump_files: Sequence[BinaryIO] = (), seed: int | None = choices.seed
@@ -48,7 +46,7 @@ def judge_one(request: Request, executor: Executor, caller: Caller) -> Run:
                     run, f"The failing call could not be dumped. {error}" if error else dump.keep()
                 )
     has_times = task.judges_every_case and any(case.time_us for case in run.benchmarks)
-    if (run.score_us or has_times) and not is_profile:
+    if (run.score_us or has_times) and purpose != "profile":
         run = _beside_baseline(run, request, executor, caller)
         return replace(run, speedup_as_published=run.speedup if run.as_published else None)
     if (published := run_as_published(request, report)).score_us:
@@ -107,6 +105,14 @@ def outline(request: Request, executor: Executor, caller: Caller) -> jobs.Outlin
         return None
     assert isinstance(answer, jobs.Outlined)
     return answer
+
+
+def _purpose(choices: Choices) -> jobs.Purpose:
+    if choices.mode is Mode.PROFILE:
+        return "profile"
+    if choices.seed is not None:
+        return "repeat"
+    return "quick score" if choices.mode is Mode.QUICK else "score"
 
 
 def _noting(run: Run, note: str) -> Run:

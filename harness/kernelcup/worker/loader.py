@@ -35,8 +35,6 @@ class Adapter(Protocol):
 
     def inputs_without_memory(self) -> object: ...
 
-    def weight_sums(self) -> list[tuple[int, float]]: ...
-
 
 def task_adapter() -> Adapter | None:
     is_there = importlib.util.find_spec(ADAPTER_MODULE)

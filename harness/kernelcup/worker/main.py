@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -64,12 +64,6 @@ def _install(
     )
 
 
-class LoadedEntry(NamedTuple):
-    request: calls.Load
-    kernel: Kernel
-    weight_sums: list[tuple[int, float]]
-
-
 class Worker:
     is_debugged = False
 
@@ -83,7 +77,7 @@ class Worker:
         self._memory = open_memory(start.on_gpu)
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._kernel: Kernel = _echo
-        self._latest: LoadedEntry | None = None
+        self._loaded: calls.Load | None = None
         self._observer = Observer(self._memory, sources, channel.send)
         self._trace: list[Activity] = []
         self._kept: object = None
@@ -119,9 +113,8 @@ class Worker:
             case calls.Map():
                 self._map(request)
             case calls.Load():
-                loaded = self._loaded(request)
-                self._kernel = loaded.kernel
-                self._channel.send(calls.Loaded(loaded.weight_sums))
+                self._load(request)
+                self._channel.send(calls.Loaded())
             case calls.Rehearse():
                 self._rehearse(request.load)
             case calls.Prepare():
@@ -131,6 +124,9 @@ class Worker:
                     self._kernel(self._kept)
                     self._memory.synchronize()
                 self._channel.send(calls.Repeated())
+            case calls.SumWeights():
+                adapter: Any = task_adapter()
+                self._channel.send(calls.WeightSums(adapter.weight_sums()[: calls.MAX_WEIGHTS]))
             case calls.SendTape():
                 assert self._taping is not None
                 boxes = [Span(box.data_ptr(), box.numel()) for box in self._boxes.values()]
@@ -151,23 +147,21 @@ class Worker:
         self._boxes[request.box] = self._memory.map(descriptor, request.nbytes)
         os.close(descriptor)
 
-    def _loaded(self, request: calls.Load) -> LoadedEntry:
-        if self._latest is None:
+    def _load(self, request: calls.Load) -> None:
+        if self._loaded is None:
             _install(request, self._task_folder, self._sources, self._channel, self._observer.on_built)
             self._observer.install_stand_ins(self.is_debugged)
         # A baseline that was rehearsed during another run has that run's weights.
-        if self._latest is None or self._latest.request != request:
-            kernel = load_kernel(
+        if self._loaded != request:
+            self._kernel = load_kernel(
                 request.entry, self._sources, can_build_cuda=self._on_gpu, model_seed=request.model_seed
             )
             self._memory.synchronize()
-            sums = adapter.weight_sums() if (adapter := task_adapter()) else []
-            self._latest = LoadedEntry(request, kernel, sums[: calls.MAX_WEIGHTS])
-        return self._latest
+            self._loaded = request
 
     def _rehearse(self, load: calls.Load) -> None:
         with self._memory.limited_to(REHEARSAL_SHARE):
-            self._loaded(load)
+            self._load(load)
             adapter: Any = task_adapter()
             adapter.rehearse(self._memory.device.type)
         self._channel.send(calls.Loaded())

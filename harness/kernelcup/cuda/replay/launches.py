@@ -14,11 +14,27 @@ from kernelcup.cuda.replay.graph import Launch, Node
 from kernelcup.cuda.tape import BadTape, Copy, Download, Fill, Kernel, Rows, Step, Tape, Upload
 
 
+class Function:
+    def __init__(self, handle: Any) -> None:
+        self.handle, self.parameters = handle, parameters_of(handle)
+        self._attributes: dict[int, int] = {}
+
+    def set_attributes(self, attributes: dict[int, int]) -> None:
+        if attributes == self._attributes:
+            return
+        self._attributes = attributes
+        for number in tapes.SETTABLE_FUNCTION_ATTRIBUTES:
+            if number in attributes and attributes[number] != function_attribute(self.handle, number):
+                # Errors are ignored, since the launch itself fails if it needed the attribute.
+                libcuda().cuFuncSetAttribute(ctypes.c_void_p(int(self.handle)), number, attributes[number])
+
+
 class Modules:
     """The binaries, which stay loaded from one tape to the next, and the addresses of their variables."""
 
     def __init__(self) -> None:
         self.loaded: dict[int, Any] = {}
+        self._functions: dict[tuple[int, str], Function] = {}
         self._moved: list[tuple[int, int, int]] = []
         """For each variable, in order: its start and its end in the worker, and its start here."""
 
@@ -37,6 +53,12 @@ class Modules:
                 raise BadTape("a variable has another size than its binary says")
             self._moved.append((variable.span.address, variable.span.end, int(address)))
         self._moved.sort()
+
+    def function_of(self, kernel: Kernel) -> Function:
+        if (key := (kernel.binary, kernel.name)) not in self._functions:
+            handle = call(cuda.cuModuleGetFunction, self.loaded[kernel.binary], kernel.name.encode())
+            self._functions[key] = Function(handle)
+        return self._functions[key]
 
     def address_of(self, recorded: int) -> int:
         if after := bisect.bisect(self._moved, recorded, key=lambda moved: moved[0]):
@@ -79,11 +101,8 @@ class Launches:
     def _launch_of(self, step: Step, overlaps: bool) -> Launch:
         match step.operation:
             case Kernel() as kernel:
-                module = self._modules.loaded[kernel.binary]
-                function = call(cuda.cuModuleGetFunction, module, kernel.name.encode())
-                offsets = [offset for offset, _ in parameters_of(function)]
                 parameters = self._modules.with_addresses(kernel.parameters)
-                return partial(_launch, function, kernel, _config(kernel, overlaps), parameters, offsets)
+                return KernelLaunch(self._modules.function_of(kernel), kernel, parameters, overlaps)
             case Fill(destination, value, element_bytes):
                 return partial(_fill, self._here(destination), value, element_bytes)
             case Copy(destination, source):
@@ -104,6 +123,29 @@ class Launches:
         return staged
 
 
+class KernelLaunch:
+    """A graph is built anew for each replay, so all that can be done once is done here."""
+
+    def __init__(self, function: Function, kernel: Kernel, parameters: bytes, overlaps: bool) -> None:
+        self._function, self._kernel, self._config = function, kernel, _config(kernel, overlaps)
+        # The driver reads as much as the function takes, whatever the tape holds.
+        nbytes = max([len(parameters), *map(sum, function.parameters)])
+        self._parameters = ctypes.create_string_buffer(parameters, nbytes)
+        addresses = [ctypes.addressof(self._parameters) + offset for offset, _ in function.parameters]
+        self._arguments = (ctypes.c_uint64 * len(addresses))(*addresses)
+
+    def __call__(self, stream: Any) -> None:
+        handle, given = self._function.handle, self._kernel.function_attributes
+        self._function.set_attributes(given)
+        self._config.hStream = stream
+        try:
+            call(cuda.cuLaunchKernelEx, self._config, handle, ctypes.addressof(self._arguments), 0)
+        except DriverError as error:
+            lacking = [f"function attribute {n}" for n in given if given[n] != function_attribute(handle, n)]
+            lacking += [f"launch attribute {n}" for n in self._kernel.unknown_attributes]
+            raise DriverError(", without ".join([str(error), *lacking])) from None
+
+
 def _config(kernel: Kernel, overlaps: bool) -> Any:
     config, attributes = cuda.CUlaunchConfig(), []
     config.gridDimX, config.gridDimY, config.gridDimZ = kernel.dimensions[:3]
@@ -115,26 +157,6 @@ def _config(kernel: Kernel, overlaps: bool) -> Any:
         ctypes.memmove(attribute.value.getPtr(), value := struct.pack(f"{len(words)}i", *words), len(value))
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config
-
-
-def _launch(
-    function: Any, kernel: Kernel, config: Any, parameters: bytes, offsets: list[int], stream: Any
-) -> None:
-    for number in tapes.SETTABLE_FUNCTION_ATTRIBUTES:
-        value = kernel.function_attributes.get(number)
-        if value is not None and value != function_attribute(function, number):
-            # Errors are ignored, since the launch itself fails if it needed the attribute.
-            libcuda().cuFuncSetAttribute(ctypes.c_void_p(int(function)), number, value)
-    buffer = ctypes.create_string_buffer(parameters, tapes.MAX_PARAMETER_BYTES)
-    arguments = (ctypes.c_uint64 * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
-    config.hStream = stream
-    try:
-        call(cuda.cuLaunchKernelEx, config, function, ctypes.addressof(arguments), 0)
-    except DriverError as error:
-        given = kernel.function_attributes
-        lacking = [f"function attribute {n}" for n in given if given[n] != function_attribute(function, n)]
-        lacking += [f"launch attribute {n}" for n in kernel.unknown_attributes]
-        raise DriverError(", without ".join([str(error), *lacking])) from None
 
 
 def _fill(rows: Rows, value: int, element_bytes: int, stream: Any) -> None:

@@ -37,7 +37,7 @@ def _total_us(launches: list[Timed]) -> float:
 
 def _use(launches: list[Timed], tape: Tape, modules: Modules) -> KernelUse:
     _, kernel, counters = max(launches, key=lambda launch: launch[0])
-    function = call(cuda.cuModuleGetFunction, modules.loaded[kernel.binary], kernel.name.encode())
+    function = modules.function_of(kernel).handle
     blocks, threads = math.prod(kernel.dimensions[:3]), math.prod(kernel.dimensions[3:6])
     dynamic_bytes = kernel.dimensions[6]
 

@@ -143,10 +143,6 @@ class FunctionAdapter:
     def inputs_without_memory(self) -> object:
         raise NotImplementedError("only the judge can draw the inputs")
 
-    def weight_sums(self) -> list[tuple[int, float]]:
-        """There is nothing to explain by them, since the parameters come with each call."""
-        return []
-
 
 def device() -> str:
     """The judge and the worker see a GPU only if the run is on it."""
