@@ -36,7 +36,7 @@ C_TYPES["B"] = ctypes.c_ubyte
 # These succeed, and there is nothing for a fake to do in them.
 IDLE = """cuInit cuCtxSetCurrent cuDevicePrimaryCtxRetain cuCtxResetPersistingL2Cache cuLinkCreate
 cuLinkDestroy cuMemSetAccess cuMemRelease cuMemFreeHost cuGraphDestroy cuGraphExecDestroy cuEventDestroy
-cuEventSynchronize cuStreamWriteValue32"""
+cuEventSynchronize"""
 CURRENT_NAMES = {
     "cuGraphInstantiate": "cuGraphInstantiateWithFlags",
     "cuGetProcAddress": "cuGetProcAddress_v2",
@@ -383,6 +383,10 @@ class FakeGpu:
     @api("PPHPPP")
     def cuMemsetD2D16Async(self, address, pitch, value, width, count, stream):
         self._fill_rows(address, pitch, value, 2, width, count, stream)
+
+    @api("PPII")
+    def cuStreamWriteValue32(self, stream, address, value, flags):
+        self._enqueue(Node(FILL_NODE, lambda: store(address, "I", value)), stream)
 
     # Binaries.
 

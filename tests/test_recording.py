@@ -133,6 +133,23 @@ def test_a_replay_answers_new_inputs_and_is_timed_between_two_stamps():
     assert bench.nodes[0].dimensions == (7, 6, 5, 4, 3, 2, 1)
 
 
+@on_a_fake_gpu
+def test_the_hosts_clock_stops_when_the_work_ends_though_the_driver_has_yet_to_say_so():
+    bench, (_, double) = Bench(), load(double=times(2))
+    with bench.recording():
+        launch(double, bench.x, bench.out)
+    query, answers = cuda.cuStreamQuery, []
+
+    def late_query(stream):
+        answers.append(query(stream))
+        return answers[-1] if len(answers) > 5 else (cuda.CUresult.CUDA_ERROR_NOT_READY,)
+
+    cuda.cuStreamQuery = late_query
+    assert bench.replay([1, 2, 3, 4]) == [2, 4, 6, 8]
+    # The fake GPU works only while it is being asked.
+    assert len(answers) == 1
+
+
 @pytest.mark.parametrize("as_a_graph", [False, True])
 @on_a_fake_gpu
 def test_streams_keep_their_order_and_the_last_stamp_waits_for_them_all(as_a_graph):
@@ -442,7 +459,7 @@ def test_what_a_tape_cannot_hold_is_named_and_a_failed_launch_is_not_recorded():
     with bench.recording():
         with pytest.raises(RuntimeError, match="INVALID_VALUE"):
             launch(double, bench.x, bench.out, dimensions=(1, 1, 1, 1, 1, 1, 1 << 20))
-        call(cuda.cuStreamWriteValue32, 0, bench.out, 1, 0)
+        call(cuda.cuStreamWriteValue32, 0, call(cuda.cuMemAllocHost, 4), 1, 0)
         on_host(None, None, None)
         call(cuda.cuGraphLaunch, graphs[0], 0)
 

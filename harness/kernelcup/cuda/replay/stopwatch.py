@@ -7,12 +7,17 @@ lengthen it. The stamp has no parameters, since those would lie in memory too.
 
 An event would need no code, but its time passes through the host's memory, and drifts by 0.2 µs.
 
+The host's own clock checks each reading. It stops when the stream, after the closing stamp, writes a random
+number to a third word. Asking the driver instead takes microseconds longer whenever the host is busy, and
+that would be charged to the tape.
+
 Before Hopper the GPU's timer ticks only once in 1.024 µs. The opening stamp ends just as the timer ticks, so
 the start is sharp all the same. The closing stamp counts its processor's cycles up to the next ticks, and
 works out from them when it began.
 """
 
 import ctypes
+import secrets
 import threading
 import time
 from typing import Any
@@ -29,6 +34,8 @@ CACHE_LINE_BYTES = 64
 # kernel, the stamp, to end. Another thread then releases the stamp, once the queue has had time to fill.
 FEW_NODES = 200
 FILLING_S = 0.02
+# After a fault the stream writes nothing, so the driver is asked too, every few milliseconds.
+LOOKS_FOR_A_QUERY = 50_000
 # The length of a cycle is measured over all but two of these ticks.
 COUNTED_TICKS = 8
 
@@ -84,9 +91,10 @@ tick:
 
 class Stopwatch:
     def __init__(self) -> None:
-        address = int(call(cuda.cuMemHostAlloc, 2 * CACHE_LINE_BYTES, cuda.CU_MEMHOSTALLOC_DEVICEMAP))
+        address = int(call(cuda.cuMemHostAlloc, 3 * CACHE_LINE_BYTES, cuda.CU_MEMHOSTALLOC_DEVICEMAP))
         self._now = ctypes.c_uint64.from_address(address)
         self._release = ctypes.c_uint64.from_address(address + CACHE_LINE_BYTES)
+        self._ended = ctypes.c_uint32.from_address(address + 2 * CACHE_LINE_BYTES)
         self._started_ns = self._released_ns = 0
         between_ticks = _BETWEEN_TICKS_PTX if has_coarse_timer() else ""
         self.stamp_ptx = _PTX.format(
@@ -95,24 +103,23 @@ class Stopwatch:
 
     def time(self, graph: Any, nodes: int) -> Reading:
         """The graph begins and ends with the stamp, and follows what the default stream holds."""
-        self._now.value = self._release.value = self._released_ns = 0
-        if nodes <= FEW_NODES:
-            call(cuda.cuGraphLaunch, graph, 0)
-        else:
-            self._launch_many(graph)
+        self._now.value = self._release.value = self._ended.value = self._released_ns = 0
+        token = secrets.randbits(32) | 1
+        (self._launch if nodes <= FEW_NODES else self._launch_many)(graph, token)
         if not self._released_ns:
             self._start()
-        # The driver's own waiting would return 15 µs later from a long kernel than from a short one.
-        while cuda.cuStreamQuery(0)[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
-            pass
-        host_ns = time.perf_counter_ns() - self._started_ns - LEAD_NS
+        host_ns = self._await_end_ns(token) - self._started_ns - LEAD_NS
         call(cuda.cuCtxSynchronize)
         return Reading(self._now.value - self._released_ns, host_ns)
 
-    def _launch_many(self, graph: Any) -> None:
+    def _launch(self, graph: Any, token: int) -> None:
+        call(cuda.cuGraphLaunch, graph, 0)
+        call(cuda.cuStreamWriteValue32, 0, ctypes.addressof(self._ended), token, 0)
+
+    def _launch_many(self, graph: Any, token: int) -> None:
         if_blocked = threading.Timer(FILLING_S, self._start)
         if_blocked.start()
-        call(cuda.cuGraphLaunch, graph, 0)
+        self._launch(graph, token)
         if_blocked.cancel()
         if_blocked.join()
 
@@ -121,3 +128,11 @@ class Stopwatch:
             pass
         self._started_ns = time.perf_counter_ns()
         self._release.value = self._released_ns = self._now.value + LEAD_NS
+
+    def _await_end_ns(self, token: int) -> int:
+        while True:
+            for _ in range(LOOKS_FOR_A_QUERY):
+                if self._ended.value == token:
+                    return time.perf_counter_ns()
+            if cuda.cuStreamQuery(0)[0] != cuda.CUresult.CUDA_ERROR_NOT_READY:
+                return time.perf_counter_ns()
