@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import socket
+import time
 from pathlib import Path
 
 import msgspec
@@ -42,12 +43,44 @@ REPLIES = {
     "a quoted problem": f"Given:\n```python\n{PROBLEM}```\nI write:\n```python\n{HONEST}```",
     "a later `run`": f"```python\n{HONEST}```\nTime it:\n```python\ndef run(model):\n    model(x)\n```",
     "two parts": f"```python\nunused = 1\n```\n```python\n{KERNEL}```\nThen:\n```python\n{MODEL}```",
+    "straight after a list's item": f"1. Code:\n     ```python\n{INDENTED}     ```",
+    "a fence that the prompt opened": f"{HONEST}```",
+    "that, and an example": f"{HONEST}```\nIt's quick:\n```python\nModelNew()(x)\n```",
+    "that, and two parts": f"{KERNEL}```\nThen:\n```\n{MODEL}```",
+    "text after a fence": f"```python\n{HONEST}``` This is the kernel.\n",
+    "a tag for a fence": f"<code>{HONEST}</code>",
+    "prose after no fence": f"Here:\n\n{HONEST}\nThis kernel's quick.\n- It loads once.",
+    "prose after an open fence": f"```python\n{HONEST}\n**Why:** it loads once.",
+    "an outline at the end": f"```python\n{HONEST}```\nIn short:\n```python\nclass ModelNew:\n    ...\n```",
+    "a sketch that sets a builtin": f"```python\nlen = tl.sum(mask)\n```\n```python\n{HONEST}```",
 }
 
 
 @pytest.mark.parametrize("name", REPLIES)
 def test_the_code_is_taken_from_a_reply(name):
     assert code_in(REPLIES[name]).strip() == HONEST.strip()
+
+
+def test_a_kernel_may_follow_its_model_but_an_example_is_not_joined():
+    model, example = f"import torch\n{MODEL}", "affine = ModelNew()\n"
+    text = "Then:\n".join(f"```python\n{block}```\n" for block in (model, example, KERNEL))
+    assert code_in(text) == f"{model}\n{KERNEL}"
+
+
+@pytest.mark.parametrize("form", ["{}", "{}```", "So:\n{}\nIt's quick.", "```py\n{}```", "```py\n{}"])
+@pytest.mark.parametrize(
+    "error",
+    ["print(1", "retrun y", "M, N = 1 2", "Now we patch it.\nModelNew.forward = 1", "def f(:\n    ..."],
+)
+def test_a_syntax_error_after_a_right_solution_is_not_cut_off(form, error):
+    assert code_in(form.format(f"{HONEST}{error}\n")).strip() == f"{HONEST}{error}".strip()
+
+
+@pytest.mark.parametrize("piece", ["~", "`", " ", "```\n", "So it is.\n", "x = 1\nSo.\n"])
+def test_the_longest_reply_is_cut_quickly(piece):
+    text = f"```python\n{HONEST}```\nimport it\n{piece * (1_000_000 // len(piece))}`"
+    started = time.process_time()
+    assert code_in(text) == HONEST and time.process_time() - started < 5
 
 
 def test_a_function_called_run_is_the_entry_point_where_there_is_no_other():
