@@ -27,6 +27,7 @@ class ModelNew(nn.Module):
         assert not torch.is_grad_enabled() and len(x) == rows
         return x @ self.packed[:-1] + self.packed[-1]
 """
+SIZED = "def ModelNew(width):\n    return nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 8), nn.Linear(8, 4))\n"
 
 
 def solution(forward):
@@ -39,6 +40,18 @@ def test_a_solution_that_repacks_its_weights_is_accepted_and_set_beside_eager_py
     assert (run.verdict, run.task) == ("accepted", "level1_7_Small_Layer"), run.message
     assert run.ranked and run.speedup
     assert run.as_published and set(run.probes.values()) == {"passed"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("source", "precision"),
+    [(SAME, "fp32"), (SIZED, "bf16"), (solution("return -self.layer(x)"), "fp32")],
+    ids=["same", "sized", "wrong"],
+)
+def test_lazy_layers_get_the_same_weights_on_both_sides(judge, device, source, precision):
+    path = problem(layer="nn.Sequential(nn.Linear(16, 8), nn.LazyLinear(8), nn.LazyLinear(4))")
+    run = judge(source, f"{path}@precision={precision}", device)
+    assert run.verdict == ("accepted" if source in (SAME, SIZED) else "wrong_answer"), run.message
 
 
 def test_weights_are_new_in_each_run_and_follow_its_seed(judge):

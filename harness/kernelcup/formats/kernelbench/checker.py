@@ -4,11 +4,13 @@ import contextlib
 import copy
 import importlib.util
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._pytree import tree_map_only
 
 from kernelcup.correctness.match import Tolerance, ToleranceCheck, match_outputs
@@ -100,6 +102,10 @@ class ModelProblem:
             arguments, keywords = _split_arguments(self._placed(self._module.get_init_inputs(), device))
             set_seed(seed)
             model = model_class(*arguments, **keywords).to(device=device, dtype=self._dtype)
+        draws = torch.get_rng_state()
+        for layer in model.modules() if isinstance(model, torch.nn.Module) else ():
+            if isinstance(layer, LazyModuleMixin) and device != "meta":
+                vars(layer)["initialize_parameters"] = partial(_draw_late, layer, draws, device, self._dtype)
         if self._settings.mode == "eval":
             model.eval()
         return model
@@ -138,6 +144,18 @@ class ModelProblem:
             return tensor.to(device, self._dtype if tensor.is_floating_point() else tensor.dtype)
 
         return tuple(tree_map_only(torch.Tensor, place, list(values)))
+
+
+def _draw_late(
+    layer: Any, draws: torch.Tensor, device: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any
+) -> None:
+    """A lazy layer gets its weights in its first call. They go on from where its model's `draws` ended."""
+    del layer.initialize_parameters
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(draws)
+        layer.to("cpu", torch.float32).initialize_parameters(*args, **kwargs)
+        draws.copy_(torch.get_rng_state())
+    layer.to(device, dtype)
 
 
 def _split_arguments(given: Inputs) -> tuple[Inputs, dict[str, Any]]:
