@@ -1,6 +1,7 @@
 """Two entries side by side: their times, and their sources."""
 
 import difflib
+import re
 from collections.abc import Iterator
 
 from kernelcup.model.entry import Entry
@@ -13,6 +14,8 @@ from kernelcup.results.compare import Comparison, Ratio
 CONTEXT_LINES = 3
 OUTCOME_STYLES = {"faster": "bold green", "slower": "bold red", "same": "bold", "inconclusive": "bold yellow"}
 LINE_STYLES = {"+": "green", "-": "red", "@": "cyan", "=": "bold"}
+
+_LINE = re.compile(r".*\n|.+")
 
 
 def show_comparison(terminal: Terminal, comparison: Comparison) -> None:
@@ -61,7 +64,7 @@ def source_diff(old: Entry, new: Entry) -> list[str]:
         before, after = old.files.get(old_name, ""), new.files.get(new_name, "")
         if before != after:
             lines.append(f"=== {new_name}" if old_name == new_name else f"=== {old_name} → {new_name}")
-            lines += _folded_diff(before.splitlines(), after.splitlines())
+            lines += _folded_diff(_LINE.findall(before), _LINE.findall(after))
     return lines
 
 
@@ -73,11 +76,17 @@ def _folded_diff(before: list[str], after: list[str]) -> Iterator[str]:
     for group in difflib.SequenceMatcher(None, before, after).get_grouped_opcodes(CONTEXT_LINES):
         yield from fold(group[0][1])
         for kind, old_start, old_end, new_start, new_end in group:
-            yield from (f"{' ' if kind == 'equal' else '-'} {line}" for line in before[old_start:old_end])
+            yield from _marked(" " if kind == "equal" else "-", before[old_start:old_end])
             if kind != "equal":
-                yield from (f"+ {line}" for line in after[new_start:new_end])
+                yield from _marked("+", after[new_start:new_end])
         shown = group[-1][2]
     yield from fold(len(before))
+
+
+def _marked(sign: str, lines: list[str]) -> Iterator[str]:
+    yield from (f"{sign} {line}".removesuffix("\n") for line in lines)
+    if sign != " " and lines and not lines[-1].endswith("\n"):
+        yield "\\ No newline at the end of the file"
 
 
 def _ratio(ratio: Ratio) -> str:
