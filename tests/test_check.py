@@ -5,6 +5,7 @@ import functools
 import threading
 from xml.etree import ElementTree
 
+import numpy
 import pytest
 import torch
 import triton
@@ -461,6 +462,37 @@ def test_cases_keep_their_own_values_and_inputs_may_be_keywords():
         ("sin", "accepted"),
         ("cos", "wrong_answer"),
     ]
+
+
+def test_inputs_must_follow_the_seed():
+    generator = torch.Generator()
+
+    def unseeded(seed):
+        return torch.rand(8, 64, generator=generator), torch.empty(8, 64)
+
+    def seeded(seed):
+        return torch.tensor(numpy.random.default_rng(seed).random((8, 64)), dtype=torch.float32), torch.empty(
+            8, 64
+        )
+
+    def against_relu(mine, inputs):
+        return tested(lambda x, out: out.copy_(mine(x)), lambda x, out: out.copy_(x.relu()), inputs, None)
+
+    run = against_relu(torch.clone, unseeded)
+    assert run.verdict == "task_error" and "`inputs`" in run.message and "`seed`" in run.message
+    assert against_relu(torch.clone, seeded).cause == "different_function"
+    assert against_relu(torch.relu, seeded).verdict == "accepted"
+
+
+def test_a_probe_does_not_spoil_a_tensor_that_inputs_keeps():
+    @functools.cache
+    def scale():
+        return torch.rand(64)
+
+    run = tested(torch.mul, torch.mul, lambda: (scale(), torch.randn(8, 64)), None)
+    assert run.verdict == "accepted" and set(run.probes.values()) == {"passed"}
+    run = tested(lambda s, x: s.abs() * x, torch.mul, lambda: (scale(), torch.randn(8, 64)), None)
+    assert run.cause == "different_function"
 
 
 LOCK = threading.Lock()

@@ -1,5 +1,6 @@
 """Gives a reference and a function that draws its inputs the functions of a task's reference.py."""
 
+import contextlib
 import functools
 import inspect
 import runpy
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from torch.utils._pytree import keystr, tree_map_with_path
+from torch.utils._pytree import keystr, tree_leaves, tree_map_with_path
 
 from kernelcup.correctness.answers import FEW_ELEMENTS, WHOLE, Named, gap, is_wide_float, parts_of, size_of
 from kernelcup.correctness.match import BrokenReference, Match, ToleranceCheck
@@ -22,13 +23,16 @@ from kernelcup.formats.functions.tolerances import compare
 from kernelcup.model.errors import suggestion
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import PASS, TRIAL, Params
-from kernelcup.tensors.inputs import are_equal, set_seed
+from kernelcup.tensors.inputs import are_equal, flatten_inputs, set_seed
+from kernelcup.tensors.poison import poison, watching_allocations
 
 OWN_CODE = "`inputs` or the reference"
 # A parameter that starts as ones or zeros gets this much noise, or a kernel could ignore it unseen.
 PARAMETER_NOISE = 0.25
 # The usual size of a part with few elements is taken from this many draws.
 DRAWS_FOR_FEW = 4
+# Two draws of one seed may differ by this share of their size, since a GPU adds in no fixed order.
+MOST_DRIFT = 0.01
 
 
 class Plan(NamedTuple):
@@ -37,6 +41,8 @@ class Plan(NamedTuple):
     fields: dict[str, Any]
     """These are set in each `Call`."""
     incoming: dict[str, tuple[torch.Size, torch.dtype]] = {}  # noqa: RUF012
+    kept: tuple[str, ...] = ()
+    """`inputs` returns the same memory for these each time, so probes and the reference get a copy."""
 
 
 class FunctionProblem:
@@ -101,7 +107,7 @@ class FunctionProblem:
     def _plan(self, params: Params) -> Plan:
         if params.get(TRIAL) == cases.HUGE and device() == "cpu":
             raise Rejection(Cause.DECLINED, "It takes a GPU.")
-        plan = self._plan_forward(params)
+        plan = self._plan_forward(params, self._plan_draws(params))
         if PASS in params:
             plan.fields["differentiated"] = self._with_a_gradient(self._draw(params, 0, plan))
         if params.get(TRIAL) == cases.HUGE:
@@ -116,8 +122,28 @@ class FunctionProblem:
             plan.fields["sizes"] = {name: max(size, known.get(name, 0.0)) for name, size in few.items()}
         return plan
 
-    def _plan_forward(self, params: Params) -> Plan:
-        call = self._draw(params, 0, Plan({}))
+    def _plan_draws(self, params: Params) -> Plan:
+        """The rules draw a seed again whenever they need its inputs."""
+
+        def draw() -> Call:
+            return self._draw(params, 0, Plan({}))
+
+        with contextlib.ExitStack() as stack:
+            # Poison makes empty buffers equal. Torch 2.9 raises if the judge is already filling them.
+            with contextlib.suppress(RuntimeError):
+                stack.enter_context(watching_allocations(torch.device(device()), poison))
+            first, second = draw(), draw()
+            # The first draw may have filled a cache, and spent random numbers on that.
+            if not _are_alike(first, second) and not _are_alike(first := draw(), second):
+                raise BrokenReference(
+                    "`inputs` gives different values for one seed. If it has a generator of its own, give "
+                    "it the argument `seed` and seed the generator with that. Or draw from torch's default one"
+                )
+        kept = (name for name, t in first.tensors.items() if t.data_ptr() == second.tensors[name].data_ptr())
+        return Plan({}, kept=tuple(kept))
+
+    def _plan_forward(self, params: Params, plan: Plan) -> Plan:
+        call = self._draw(params, 0, plan)
         chosen = _chosen(self._operator.backward, list(call.tensors), "backward")
         floats = (name for name in chosen if is_wide_float(call.tensors[name].dtype))
         differentiated = tuple(name for name in floats if name not in self._reference.frozen)
@@ -130,7 +156,7 @@ class FunctionProblem:
         declared = _chosen(self._operator.in_place, [*call.tensors, INCOMING, *incoming], "in_place")
         fields = {"differentiated": differentiated, "written": written}
         fields["overwritable"] = tuple(dict.fromkeys([*written, *declared]))
-        return Plan(fields, incoming if PASS in params else {})
+        return Plan(fields, incoming if PASS in params else {}, plan.kept)
 
     def _with_a_gradient(self, call: Call) -> tuple[str, ...]:
         """Leaves out the inputs whose gradient is absent, or is nothing but rounding errors.
@@ -159,6 +185,7 @@ class FunctionProblem:
         set_seed(seed)
         with torch.device(device()):
             call = self._as_call(self._inputs(**values), plain)
+            call.tensors.update({name: call.tensors[name].clone() for name in plan.kept})
             call.tensors.update({name: self._parameter(name) for name in self._reference.parameters})
             incoming = {
                 name: torch.randn(shape, dtype=dtype) for name, (shape, dtype) in plan.incoming.items()
@@ -207,6 +234,24 @@ def _copied(call: Call) -> Call:
     # In a trial of strides, the right answer is the one for contiguous inputs.
     layout = torch.contiguous_format if call.is_strided else torch.preserve_format
     return replace(call, tensors={name: t.clone(memory_format=layout) for name, t in call.tensors.items()})
+
+
+def _are_alike(first: Call, second: Call) -> bool:
+    def numbers(call: Call) -> list[float]:
+        return [
+            leaf for leaf in tree_leaves((call.arguments, call.keywords)) if isinstance(leaf, int | float)
+        ]
+
+    def is_near(one: torch.Tensor, other: torch.Tensor) -> bool:
+        is_comparable = one.shape == other.shape and one.dtype != torch.float4_e2m1fn_x2
+        return is_comparable and gap(one, other).rms <= MOST_DRIFT * size_of(one)
+
+    ones, others = flatten_inputs(first)[1], flatten_inputs(second)[1]
+    return (
+        len(ones) == len(others)
+        and all(are_equal(*pair) or is_near(*pair) for pair in zip(ones, others, strict=True))
+        and f"{numbers(first)}" == f"{numbers(second)}"
+    )
 
 
 def _argument_of(name: str) -> str:
