@@ -495,6 +495,20 @@ def test_a_probe_does_not_spoil_a_tensor_that_inputs_keeps():
     assert run.cause == "different_function"
 
 
+def test_an_output_may_be_a_dataclass_or_have_integer_keys():
+    @dataclasses.dataclass
+    class Output:
+        layers: dict
+
+    def layered(gate, up, finish=lambda x: x):
+        return Output({0: gate * up, 1: finish(gate + up)})
+
+    tested(layered, layered, backward=True).raise_if_rejected()
+    run = tested(functools.partial(layered, finish=torch.neg), layered)
+    assert run.cause == "wrong_values" and "the output['layers'][1]" in run.message
+    assert tested(swiglu, lambda gate, up: {(0, 1): gate}).verdict == "task_error"
+
+
 LOCK = threading.Lock()
 
 

@@ -36,12 +36,15 @@ class Layout(Struct, frozen=True, array_like=True):
     """Left free on each side of each block."""
 
 
+Scalar = bool | int | float | str | None
+
+
 class TensorNode(Struct, frozen=True, tag=True, array_like=True):
     view: Count
 
 
 class ScalarNode(Struct, frozen=True, tag=True, array_like=True):
-    value: bool | int | float | str | None
+    value: Scalar
 
 
 class SequenceNode(Struct, frozen=True, tag=True, array_like=True):
@@ -50,7 +53,7 @@ class SequenceNode(Struct, frozen=True, tag=True, array_like=True):
 
 
 class MappingNode(Struct, frozen=True, tag=True, array_like=True):
-    items: "dict[str, Node]"
+    items: "dict[Scalar, Node]"
 
 
 Node = TensorNode | ScalarNode | SequenceNode | MappingNode

@@ -11,6 +11,7 @@ from kernelcup.protocol.layout import (
     MAX_TENSORS,
     MappingNode,
     Node,
+    Scalar,
     ScalarNode,
     SequenceNode,
     TensorNode,
@@ -54,10 +55,19 @@ def _flatten(value: object, tensors: list[torch.Tensor], depth: int) -> Node:
     if isinstance(value, tuple | list):
         return SequenceNode([_flatten(item, tensors, depth + 1) for item in value], isinstance(value, tuple))
     if isinstance(value, dict):
-        return MappingNode({str(key): _flatten(item, tensors, depth + 1) for key, item in value.items()})
+        return MappingNode({_key(key): _flatten(item, tensors, depth + 1) for key, item in value.items()})
     if value is None or type(value) in (bool, int, float, str):
         return ScalarNode(value)  # type: ignore[arg-type]
     raise BadOutput(f"the output is a {type(value).__name__}, not a tensor")
+
+
+def _key(key: object) -> Scalar:
+    if key is None or type(key) in (bool, int, float):
+        return key  # type: ignore[return-value]
+    # A member of an enum of strings or integers is equal to its plain value.
+    if isinstance(key, int | str):
+        return int(key) if isinstance(key, int) else str.__str__(key)
+    raise BadOutput(f"the output has a key that is a {type(key).__name__}, not a string or a number")
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,14 +4,14 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import _engine_run_backward
 from torch.utils._pytree import tree_map_only
 
-from kernelcup.correctness.answers import WHOLE, Named, is_wide_float, leaves_of, parts_of
+from kernelcup.correctness.answers import WHOLE, Named, is_wide_float, items_of, leaves_of, parts_of
 from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Params
@@ -58,6 +58,7 @@ class Call:
     overwritable: tuple[str, ...] = ()
     sizes: dict[str, float] = field(default_factory=dict)
     """How large the parts of the answer usually are that have too few elements to show it."""
+    returns_dataclasses: bool = False
     is_strided: bool = False
     may_be_refused: bool = False
     repetition: Repetition | None = None
@@ -164,7 +165,8 @@ def bind(subject: Subject, call: Call) -> Callable[[], Answer]:
     sources = {gradient_name(name): leaves[name] for name in call.differentiated}
     incoming = {name: tensor for name, tensor in leaves.items() if name.startswith(INCOMING)}
     written = {f"{name} after the call": call.tensors[name] for name in call.written}
-    function, slots = subject.function, (call.arguments, call.keywords)
+    function = _returning_dicts(subject.function) if call.returns_dataclasses else subject.function
+    slots = call.arguments, call.keywords
     # Autograd lets nothing write to a leaf.
     writable = [name for name in call.overwritable if name in call.differentiated]
 
@@ -212,6 +214,20 @@ def last_blocks(answer: Answer, repetition: Repetition) -> Answer:
 def declined(error: Exception, who: str) -> Rejection:
     reason = "The card has no room." if is_out_of_memory(error) else f"{who} raises {headline_of(error)}"
     return Rejection(Cause.DECLINED, reason)
+
+
+def without_dataclasses(output: Any) -> Any:
+    """Each dataclass becomes a dict of its fields."""
+    if (items := items_of(output)) is None and is_dataclass(output):
+        items = {member.name: getattr(output, member.name) for member in fields(output)}
+    if items is None:
+        return output
+    items = {key: without_dataclasses(item) for key, item in items.items()}
+    return tuple(items.values()) if isinstance(output, tuple | list) else items
+
+
+def _returning_dicts(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: without_dataclasses(function(*arguments, **keywords))
 
 
 def _gradients(output: object, incoming: Tensors, sources: Tensors) -> Answer:

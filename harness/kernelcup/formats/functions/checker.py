@@ -5,7 +5,7 @@ import functools
 import inspect
 import runpy
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,16 @@ import msgspec
 import torch
 from torch.utils._pytree import keystr, tree_leaves, tree_map_with_path
 
-from kernelcup.correctness.answers import FEW_ELEMENTS, WHOLE, Named, gap, is_wide_float, parts_of, size_of
+from kernelcup.correctness.answers import (
+    FEW_ELEMENTS,
+    WHOLE,
+    Named,
+    gap,
+    is_wide_float,
+    leaves_of,
+    parts_of,
+    size_of,
+)
 from kernelcup.correctness.match import BrokenReference, Match, ToleranceCheck
 from kernelcup.diagnosis.exceptions import explain_task_error
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
@@ -24,6 +33,7 @@ from kernelcup.model.errors import suggestion
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import PASS, TRIAL, Params
 from kernelcup.tensors.inputs import are_equal, flatten_inputs, set_seed
+from kernelcup.tensors.outputs import BadOutput, flatten_output
 from kernelcup.tensors.poison import poison, watching_allocations
 
 OWN_CODE = "`inputs` or the reference"
@@ -148,13 +158,19 @@ class FunctionProblem:
         floats = (name for name in chosen if is_wide_float(call.tensors[name].dtype))
         differentiated = tuple(name for name in floats if name not in self._reference.frozen)
         copy = replace(_copied(call), differentiated=differentiated, overwritable=tuple(call.tensors))
-        output = bind(self._reference, copy)()[WHOLE]
+        returned = bind(self._reference, copy)()[WHOLE]
+        output = calls.without_dataclasses(returned)
+        try:
+            flatten_output(output)
+        except BadOutput as error:
+            raise BrokenReference(f"no function can be compared with the reference, since {error}") from None
         written = tuple(name for name, t in call.tensors.items() if not are_equal(t, copy.tensors[name]))
         incoming = {name: (t.shape, t.dtype) for name, t in calls.differentiable_parts(output).items()}
         if PASS in params and not incoming:
             raise BrokenReference("`backward` is set, and no output of the reference has a gradient")
         declared = _chosen(self._operator.in_place, [*call.tensors, INCOMING, *incoming], "in_place")
-        fields = {"differentiated": differentiated, "written": written}
+        fields: dict[str, Any] = {"differentiated": differentiated, "written": written}
+        fields["returns_dataclasses"] = any(is_dataclass(leaf) for _, leaf in leaves_of(returned))
         fields["overwritable"] = tuple(dict.fromkeys([*written, *declared]))
         return Plan(fields, incoming if PASS in params else {}, plan.kept)
 
