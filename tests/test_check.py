@@ -509,6 +509,21 @@ def test_an_output_may_be_a_dataclass_or_have_integer_keys():
     assert tested(swiglu, lambda gate, up: {(0, 1): gate}).verdict == "task_error"
 
 
+def test_a_reference_may_write_what_was_there_or_write_only_now_and_then():
+    def clipped(gate, up):
+        return gate.clamp_(-6, 6) * up
+
+    def clipped_if_large(gate, up):
+        return clipped(gate, up) if gate.abs().max() > 6 else gate * up
+
+    def out_of_place(gate, up):
+        return gate.clamp(-6, 6) * up
+
+    tested(clipped, clipped, backward=True).raise_if_rejected()
+    assert "gate after the call" in tested(out_of_place, clipped, backward=True).message
+    tested(clipped, clipped_if_large).raise_if_rejected()
+
+
 LOCK = threading.Lock()
 
 

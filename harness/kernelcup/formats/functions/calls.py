@@ -158,17 +158,21 @@ def gradient_name(name: str) -> str:
     return f"the gradient of {name}"
 
 
+def written_name(name: str) -> str:
+    return f"{name} after the call"
+
+
 def bind(subject: Subject, call: Call) -> Callable[[], Answer]:
     """Does all that comes before the function's own work."""
     subject.prepare(call.case)
     leaves = {name: _leaf(subject, name, t, name in call.differentiated) for name, t in call.tensors.items()}
     sources = {gradient_name(name): leaves[name] for name in call.differentiated}
     incoming = {name: tensor for name, tensor in leaves.items() if name.startswith(INCOMING)}
-    written = {f"{name} after the call": call.tensors[name] for name in call.written}
+    written = {written_name(name): call.tensors[name] for name in call.written}
     function = _returning_dicts(subject.function) if call.returns_dataclasses else subject.function
     slots = call.arguments, call.keywords
     # Autograd lets nothing write to a leaf.
-    writable = [name for name in call.overwritable if name in call.differentiated]
+    writable = {name: leaves[name]._version for name in call.overwritable if name in call.differentiated}
 
     def filled(aliases: Tensors) -> Any:
         return tree_map_only(Slot, lambda slot: aliases.get(slot.name, leaves[slot.name]), slots)
@@ -182,7 +186,7 @@ def bind(subject: Subject, call: Call) -> Callable[[], Answer]:
             arguments, keywords = fixed or filled(aliases)
             output = function(*arguments, **keywords)
         # Autograd does not see a kernel's own writes, and then a timed loop need not pay for aliases.
-        if aliases and not any(alias._version for alias in aliases.values()):
+        if aliases and all(alias._version == writable[name] for name, alias in aliases.items()):
             fixed = filled({})
         return {WHOLE: output, **written, **(_gradients(output, incoming, sources) if incoming else {})}
 
@@ -297,7 +301,7 @@ class _Alias(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.data
+        return tensor.detach()
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:

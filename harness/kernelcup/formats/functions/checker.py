@@ -83,12 +83,23 @@ class FunctionProblem:
 
     def check_inputs(self, before: Call, after: Call) -> Match:
         for name, tensor in before.tensors.items():
-            if name not in before.overwritable and not are_equal(tensor, after.tensors[name]):
+            if name in before.overwritable or are_equal(tensor, after.tensors[name]):
+                continue
+            # The reference may write only for some values, which the plan did not meet.
+            part = calls.written_name(name)
+            right = self.ref_kernel(replace(before, written=(name,), overwritable=tuple(before.tensors))).get(
+                part
+            )
+            if right is None or are_equal(tensor, right):
                 message = (
                     f"It changes {name}, which the reference leaves alone. If it is meant to, say so with "
                     f"`in_place=[{_argument_of(name)!r}]`."
                 )
                 return Match(False, message, cause=Cause.CHANGED_INPUT)
+            if not (
+                match := compare(before, Named({part: after.tensors[name]}), Named({part: right}))
+            ).passed:
+                return match
         return Match(True)
 
     # The user's code is loaded only once reference.py has been, since it may have a module of that name too.
@@ -158,13 +169,19 @@ class FunctionProblem:
         floats = (name for name in chosen if is_wide_float(call.tensors[name].dtype))
         differentiated = tuple(name for name in floats if name not in self._reference.frozen)
         copy = replace(_copied(call), differentiated=differentiated, overwritable=tuple(call.tensors))
+        versions = {name: tensor._version for name, tensor in copy.tensors.items()}
         returned = bind(self._reference, copy)()[WHOLE]
         output = calls.without_dataclasses(returned)
         try:
             flatten_output(output)
         except BadOutput as error:
             raise BrokenReference(f"no function can be compared with the reference, since {error}") from None
-        written = tuple(name for name, t in call.tensors.items() if not are_equal(t, copy.tensors[name]))
+        # A clamp may write the values that were there, and autograd does not count a kernel's own writes.
+        written = tuple(
+            name
+            for name, tensor in copy.tensors.items()
+            if tensor._version != versions[name] or not are_equal(tensor, call.tensors[name])
+        )
         incoming = {name: (t.shape, t.dtype) for name, t in calls.differentiable_parts(output).items()}
         if PASS in params and not incoming:
             raise BrokenReference("`backward` is set, and no output of the reference has a gradient")
