@@ -524,6 +524,22 @@ def test_a_reference_may_write_what_was_there_or_write_only_now_and_then():
     tested(clipped, clipped_if_large).raise_if_rejected()
 
 
+def test_no_gradient_is_the_same_as_zeros_and_not_as_any_other():
+    def detached(gate, up):
+        return gate * up.detach().round()
+
+    def rounded(gate, up):
+        return gate * up.round()
+
+    def straight_through(gate, up):
+        return gate * (up.detach().round() + (up - up.detach()))
+
+    tested(detached, rounded, backward=True).raise_if_rejected()
+    tested(rounded, detached, backward=True).raise_if_rejected()
+    assert "the gradient of up is not zero" in tested(straight_through, detached, backward=True).message
+    tested(straight_through, detached, backward=["gate"]).raise_if_rejected()
+
+
 LOCK = threading.Lock()
 
 

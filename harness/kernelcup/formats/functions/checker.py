@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import runpy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,6 +55,12 @@ class Plan(NamedTuple):
     """`inputs` returns the same memory for these each time, so probes and the reference get a copy."""
 
 
+class Arranged(Named):
+    """An answer with zeros in place of the gradients that are None, since the two mean the same."""
+
+    absent: Collection[str] = ()
+
+
 class FunctionProblem:
     def __init__(self, reference_file: str) -> None:
         self._folder = Path(reference_file).parent / cases.CODE_FOLDER
@@ -63,8 +69,8 @@ class FunctionProblem:
         self._plans: dict[str, Plan] = {}
         self.check_implementation = ToleranceCheck(
             self.ref_kernel,
-            compare,
-            arrange=lambda call, answer: Named(answer) if isinstance(answer, dict) else answer,
+            _compare,
+            arrange=_arranged,
             advice_on_noise=" (a module's `eval()` turns dropout off)",
             cancels=lambda name: name.startswith(calls.gradient_name("")),
         )
@@ -192,22 +198,18 @@ class FunctionProblem:
         return Plan(fields, incoming if PASS in params else {}, plan.kept)
 
     def _with_a_gradient(self, call: Call) -> tuple[str, ...]:
-        """Leaves out the inputs whose gradient is absent, or is nothing but rounding errors.
+        """Leaves out the inputs whose gradient is nothing but rounding errors.
 
         A bias before a softmax has such a one. It shows by not tripling when the incoming gradient does.
         """
         tripled = {name: 3 * tensor for name, tensor in call.tensors.items() if name.startswith(INCOMING)}
         once, thrice = self.ref_kernel(call), self.ref_kernel(replace(call, tensors=call.tensors | tripled))
 
-        def is_real(name: str) -> bool:
-            return (
-                once[name] is not None
-                and not size_of(once[name]) < gap(3 * once[name], thrice[name]).rms < torch.inf
-            )
-
-        if not (names := tuple(name for name in call.differentiated if is_real(calls.gradient_name(name)))):
+        given = [name for name in map(calls.gradient_name, call.differentiated) if once[name] is not None]
+        noise = [n for n in given if size_of(once[n]) < gap(3 * once[n], thrice[n]).rms < torch.inf]
+        if given == noise:
             raise BrokenReference("`backward` is set, and the reference gives no input a gradient")
-        return names
+        return tuple(name for name in call.differentiated if calls.gradient_name(name) not in noise)
 
     def _draw(self, params: Params, seed: int, plan: Plan) -> Call:
         trial, values = params.get(TRIAL), self._values(params)
@@ -242,7 +244,8 @@ class FunctionProblem:
             def slot(path: Any, leaf: Any) -> Any:
                 if not isinstance(leaf, torch.Tensor):
                     return leaf
-                tensors[name + keystr(path)] = leaf.detach().to(device())
+                # Unlike `detach`, this gives each slice of one tensor its own count of writes.
+                tensors[name + keystr(path)] = leaf.data.to(device())
                 return Slot(name + keystr(path))
 
             return tree_map_with_path(slot, argument)
@@ -261,6 +264,29 @@ class FunctionProblem:
         if is_wide_float(tensor.dtype) and tensor.numel() > 1 and bool(tensor.amin() == tensor.amax()):
             return tensor + PARAMETER_NOISE * torch.randn_like(tensor)
         return tensor.clone()
+
+
+def _arranged(call: Call, answer: Any) -> Any:
+    if not isinstance(answer, dict):
+        return answer
+    sources = {calls.gradient_name(name): call.tensors[name] for name in call.differentiated}
+    absent = [name for name in sources if name in answer and answer[name] is None]
+    arranged = Arranged(answer | {name: torch.zeros_like(sources[name]) for name in absent})
+    arranged.absent = absent
+    return arranged
+
+
+def _compare(call: Call, got: Any, expected: Named) -> Match:
+    match = compare(call, got, expected)
+    name = match.mismatch.output if match.mismatch else None
+    if name in getattr(got, "absent", ()):
+        message = f"{name} is None, where the reference's is not zero."
+    elif name in getattr(expected, "absent", ()):
+        message = f"{name} is not zero, where the reference has none. "
+        message += "Look for a missing `detach`, or name the inputs that matter in `backward`."
+    else:
+        return match
+    return Match(False, message, match.accuracy, match.cause, match.mismatch)
 
 
 def _copied(call: Call) -> Call:
