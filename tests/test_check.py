@@ -11,7 +11,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import nn
-from torch.nn.functional import silu
+from torch.nn.functional import embedding, silu
+from torch.utils.checkpoint import checkpoint
 
 from kernelcup import InputError, Options, check
 from kernelcup.formats.functions import calls, trials
@@ -297,7 +298,7 @@ def test_the_end_of_a_huge_answer_follows_from_a_small_one(monkeypatch, referenc
     call = calls.Call({}, (calls.Slot("x"), calls.Slot("w")), {}, tensors, differentiated=("x", "w"))
 
     def answer(call):
-        return calls.bind(calls.Subject(reference), call)()
+        return calls.answer_to(calls.Subject(reference), call)
 
     repetition = trials.repetition_for(call, answer)
     assert (repetition.repeated, repetition.times) == (repeated, 17)
@@ -538,6 +539,39 @@ def test_no_gradient_is_the_same_as_zeros_and_not_as_any_other():
     tested(rounded, detached, backward=True).raise_if_rejected()
     assert "the gradient of up is not zero" in tested(straight_through, detached, backward=True).message
     tested(straight_through, detached, backward=["gate"]).raise_if_rejected()
+
+
+def test_either_side_may_call_autograd_itself():
+    def by_hand(x, incoming):
+        return incoming * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+    def by_autograd(x, incoming):
+        return torch.autograd.grad(silu(x), x, incoming)[0]
+
+    def inputs():
+        return torch.randn(8, 64, requires_grad=True), torch.randn(8, 64)
+
+    tested(by_hand, by_autograd, inputs, None).raise_if_rejected()
+    tested(lambda x, incoming: by_autograd(x.requires_grad_(), incoming), by_hand).raise_if_rejected()
+    assert (
+        tested(lambda x, incoming: incoming * x.sigmoid(), by_autograd, inputs, None).cause == "wrong_values"
+    )
+
+
+def test_a_gradient_may_be_sparse_or_come_through_a_reentrant_checkpoint():
+    table = nn.Embedding(100, 32)
+
+    def sparse(indices, scale):
+        return embedding(indices, table.weight, sparse=True) * scale
+
+    def checkpointed(indices, scale):
+        return checkpoint(lambda scale: table(indices) * scale, scale, use_reentrant=True)
+
+    def inputs():
+        return torch.randint(100, (64,)), torch.randn(32)
+
+    for mine, reference in [(sparse, checkpointed), (checkpointed, sparse)]:
+        tested(mine, reference, inputs, None, backward=True).raise_if_rejected()
 
 
 LOCK = threading.Lock()

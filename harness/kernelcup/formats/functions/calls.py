@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
@@ -53,6 +53,8 @@ class Call:
     tensors: Tensors
     """The arguments' tensors, the parameters, and the gradients that come into the backward pass."""
     differentiated: tuple[str, ...] = ()
+    trainable: tuple[str, ...] = ()
+    """These came with `requires_grad`, which they keep for a function that calls autograd itself."""
     written: tuple[str, ...] = ()
     """The reference changes these, so their new contents are part of the answer."""
     overwritable: tuple[str, ...] = ()
@@ -72,6 +74,7 @@ class Subject:
         self._given, self._given_parameters = function, parameters
         self._built_from: Params | None = None
         self._dtype: object = None
+        self.calls_autograd = self.is_reentrant = False
         self._adopt(function)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -99,6 +102,16 @@ class Subject:
             self._dtype = dtype
             for tensor, original in self._floats:
                 tensor.data = _cast(original, dtype)
+
+    def adapt_to(self, error: RuntimeError) -> bool:
+        """Whether to call again. Either way of calling costs time, so only a function that needs it gets it."""
+        if not self.calls_autograd and "does not require grad" in str(error):
+            self.calls_autograd = True
+        elif not self.is_reentrant and ".grad()" in str(error):
+            self.is_reentrant = True
+        else:
+            return False
+        return True
 
     def original(self, name: str) -> torch.Tensor:
         """A parameter's values as they were given, in the dtype of the case."""
@@ -135,9 +148,8 @@ class FunctionAdapter:
         def kernel(call: Call) -> Answer:
             if call.may_be_refused:
                 return _unless_refused(subject, call)
-            if (run := bound.get(call)) is None:
-                run = bound[call] = bind(subject, call)
-            return run()
+            run = bound.get(call)
+            return run() if run else answer_to(subject, call, bound)
 
         return kernel
 
@@ -162,17 +174,39 @@ def written_name(name: str) -> str:
     return f"{name} after the call"
 
 
-def bind(subject: Subject, call: Call) -> Callable[[], Answer]:
+def answer_to(
+    subject: Subject, call: Call, bound: MutableMapping[Call, Callable[[], Answer]] | None = None
+) -> Answer:
+    """`bound` keeps what repeats the call."""
+    run = _bind(subject, call)
+    try:
+        answer = run()
+    except RuntimeError as error:
+        if subject.adapt_to(error):
+            return answer_to(subject, call, bound)
+        raise
+    if bound is not None:
+        bound[call] = run
+    for name, part in answer.items():
+        if name != WHOLE and part is not None and part.is_sparse:
+            answer[name] = part.to_dense()
+    return answer
+
+
+def _bind(subject: Subject, call: Call) -> Callable[[], Answer]:
     """Does all that comes before the function's own work."""
     subject.prepare(call.case)
-    leaves = {name: _leaf(subject, name, t, name in call.differentiated) for name, t in call.tensors.items()}
+    tracked = call.differentiated + call.trainable if subject.calls_autograd else call.differentiated
+    leaves = {name: _leaf(subject, name, t, name in tracked) for name, t in call.tensors.items()}
+    needs_graph = bool(tracked) or subject.calls_autograd
+    is_reentrant = subject.is_reentrant
     sources = {gradient_name(name): leaves[name] for name in call.differentiated}
     incoming = {name: tensor for name, tensor in leaves.items() if name.startswith(INCOMING)}
     written = {written_name(name): call.tensors[name] for name in call.written}
     function = _returning_dicts(subject.function) if call.returns_dataclasses else subject.function
     slots = call.arguments, call.keywords
     # Autograd lets nothing write to a leaf.
-    writable = {name: leaves[name]._version for name in call.overwritable if name in call.differentiated}
+    writable = {name: leaves[name]._version for name in call.overwritable if name in tracked}
 
     def filled(aliases: Tensors) -> Any:
         return tree_map_only(Slot, lambda slot: aliases.get(slot.name, leaves[slot.name]), slots)
@@ -181,14 +215,15 @@ def bind(subject: Subject, call: Call) -> Callable[[], Answer]:
 
     def run() -> Answer:
         nonlocal fixed
-        with torch.set_grad_enabled(bool(sources)):
+        with torch.set_grad_enabled(needs_graph):
             aliases = {} if fixed else {name: _Alias.apply(leaves[name]) for name in writable}
             arguments, keywords = fixed or filled(aliases)
             output = function(*arguments, **keywords)
         # Autograd does not see a kernel's own writes, and then a timed loop need not pay for aliases.
         if aliases and all(alias._version == writable[name] for name, alias in aliases.items()):
             fixed = filled({})
-        return {WHOLE: output, **written, **(_gradients(output, incoming, sources) if incoming else {})}
+        gradients = _gradients(output, incoming, sources, is_reentrant) if incoming else {}
+        return {WHOLE: output, **written, **gradients}
 
     return run
 
@@ -234,7 +269,10 @@ def _returning_dicts(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments, **keywords: without_dataclasses(function(*arguments, **keywords))
 
 
-def _gradients(output: object, incoming: Tensors, sources: Tensors) -> Answer:
+def _gradients(output: object, incoming: Tensors, sources: Tensors, accumulates: bool) -> Answer:
+    """A reentrant checkpoint works only if the gradients are accumulated in `grad`, which may copy them."""
+    for source in sources.values() if accumulates else ():
+        source.grad = None
     # An output of the wrong shape is reported as that, and not as an error of autograd.
     roots = {
         name: part
@@ -250,11 +288,11 @@ def _gradients(output: object, incoming: Tensors, sources: Tensors) -> Answer:
             grad_tensors=tuple(incoming[name] for name in roots),
             keep_graph=False,
             create_graph=False,
-            inputs=tuple(sources.values()),
+            inputs=() if accumulates else tuple(sources.values()),
             allow_unreachable=True,
-            accumulate_grad=False,
+            accumulate_grad=accumulates,
         )
-    return dict(zip(sources, gradients, strict=True))
+    return dict(zip(sources, [s.grad for s in sources.values()] if accumulates else gradients, strict=True))
 
 
 def _leaf(subject: Subject, name: str, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
@@ -266,6 +304,8 @@ def _leaf(subject: Subject, name: str, tensor: torch.Tensor, requires_grad: bool
             f"The reference has {name} of shape {list(tensor.shape)}, and the function has none like it."
         )
         raise Rejection(Cause.WRONG_STRUCTURE, message)
+    if subject.calls_autograd:
+        parameter.grad = None
     parameter.data = tensor
     return parameter.requires_grad_(requires_grad)
 
@@ -274,10 +314,9 @@ def _unless_refused(subject: Subject, call: Call) -> Answer:
     """To raise an error on a size that nobody asked for is no bug. To be silently wrong on it is one."""
     try:
         if repetition := call.repetition:
-            return last_blocks(
-                bind(subject, repeated(call, repetition.repeated, repetition.times))(), repetition
-            )
-        return bind(subject, call)()
+            huge = repeated(call, repetition.repeated, repetition.times)
+            return last_blocks(answer_to(subject, huge), repetition)
+        return answer_to(subject, call)
     except Rejection:
         raise
     except Exception as error:

@@ -27,7 +27,7 @@ from kernelcup.correctness.match import BrokenReference, Match, ToleranceCheck
 from kernelcup.diagnosis.exceptions import explain_task_error
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.formats.functions import calls, cases, trials
-from kernelcup.formats.functions.calls import INCOMING, PARAMETER, Answer, Call, Slot, bind, device
+from kernelcup.formats.functions.calls import INCOMING, PARAMETER, Answer, Call, Slot, answer_to, device
 from kernelcup.formats.functions.tolerances import compare
 from kernelcup.model.errors import suggestion
 from kernelcup.model.failure import Cause, Rejection
@@ -82,7 +82,7 @@ class FunctionProblem:
 
     def ref_kernel(self, call: Call) -> Answer:
         """It works on copies, since it may write to them."""
-        answer = bind(self._reference, _copied(call))()
+        answer = answer_to(self._reference, _copied(call))
         if not call.repetition:
             return answer
         return {name: part for name, part in parts_of(Named(answer)).items() if name in call.repetition.parts}
@@ -141,7 +141,7 @@ class FunctionProblem:
             plan.fields["repetition"] = trials.repetition_for(self._draw(params, 0, plan), self.ref_kernel)
         for seed in range(DRAWS_FOR_FEW):
             # These are not copied, which shows whether the reference can take a trial's strides.
-            parts = parts_of(Named(bind(self._reference, self._draw(params, seed, plan))()))
+            parts = parts_of(Named(answer_to(self._reference, self._draw(params, seed, plan))))
             few = {name: size_of(part) for name, part in parts.items() if part.numel() < FEW_ELEMENTS}
             if not few:
                 break
@@ -176,7 +176,7 @@ class FunctionProblem:
         differentiated = tuple(name for name in floats if name not in self._reference.frozen)
         copy = replace(_copied(call), differentiated=differentiated, overwritable=tuple(call.tensors))
         versions = {name: tensor._version for name, tensor in copy.tensors.items()}
-        returned = bind(self._reference, copy)()[WHOLE]
+        returned = answer_to(self._reference, copy)[WHOLE]
         output = calls.without_dataclasses(returned)
         try:
             flatten_output(output)
@@ -239,6 +239,7 @@ class FunctionProblem:
 
     def _as_call(self, drawn: Any, case: Params) -> Call:
         tensors: calls.Tensors = {}
+        trainable = [name for name in self._reference.parameters if name not in self._reference.frozen]
 
         def slotted(name: str, argument: Any) -> Any:
             def slot(path: Any, leaf: Any) -> Any:
@@ -246,18 +247,22 @@ class FunctionProblem:
                     return leaf
                 # Unlike `detach`, this gives each slice of one tensor its own count of writes.
                 tensors[name + keystr(path)] = leaf.data.to(device())
+                if leaf.requires_grad:
+                    trainable.append(name + keystr(path))
                 return Slot(name + keystr(path))
 
             return tree_map_with_path(slot, argument)
 
         if isinstance(drawn, dict):
-            return Call(case, (), {name: slotted(name, value) for name, value in drawn.items()}, tensors)
+            keywords = {name: slotted(name, value) for name, value in drawn.items()}
+            return Call(case, (), keywords, tensors, trainable=tuple(trainable))
         if drawn is None:
             raise BrokenReference("`inputs` returns nothing")
         drawn = drawn if isinstance(drawn, tuple | list) else [drawn]
         names = self._reference.argument_names[: len(drawn)]
         names += [f"input {number + 1}" for number in range(len(names), len(drawn))]
-        return Call(case, tuple(map(slotted, names, drawn)), {}, tensors)
+        arguments = tuple(map(slotted, names, drawn))
+        return Call(case, arguments, {}, tensors, trainable=tuple(trainable))
 
     def _parameter(self, name: str) -> torch.Tensor:
         tensor = self._reference.original(name)
