@@ -104,7 +104,7 @@ class Subject:
                 tensor.data = _cast(original, dtype)
 
     def adapt_to(self, error: RuntimeError) -> bool:
-        """Whether to call again. Either way of calling costs time, so only a function that needs it gets it."""
+        """Whether to call again. Both ways cost time, so only a function that needs one gets it."""
         if not self.calls_autograd and "does not require grad" in str(error):
             self.calls_autograd = True
         elif not self.is_reentrant and ".grad()" in str(error):

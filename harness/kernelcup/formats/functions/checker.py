@@ -164,7 +164,7 @@ class FunctionProblem:
             if not _are_alike(first, second) and not _are_alike(first := draw(), second):
                 raise BrokenReference(
                     "`inputs` gives different values for one seed. If it has a generator of its own, give "
-                    "it the argument `seed` and seed the generator with that. Or draw from torch's default one"
+                    "it the argument `seed` and seed the generator with that. Or use torch's default one"
                 )
         kept = (name for name, t in first.tensors.items() if t.data_ptr() == second.tensors[name].data_ptr())
         return Plan({}, kept=tuple(kept))
