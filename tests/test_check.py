@@ -574,6 +574,50 @@ def test_a_gradient_may_be_sparse_or_come_through_a_reentrant_checkpoint():
         tested(mine, reference, inputs, None, backward=True).raise_if_rejected()
 
 
+class BatchNorm(nn.Module):
+    def __init__(self, num_features, has_mean=True):
+        super().__init__()
+        self.scale, self.has_mean = nn.Parameter(torch.ones(num_features)), has_mean
+        self.shift = nn.Parameter(torch.zeros(num_features))
+        self.register_buffer("mean", torch.zeros(num_features))
+        self.register_buffer("running_var", torch.ones(num_features))
+
+    def forward(self, x):
+        mean, variance = (x.mean(0), x.var(0, False)) if self.training else (self.mean, self.running_var)
+        return (x - mean * self.has_mean) * (variance + 1e-5).rsqrt() * self.scale + self.shift
+
+
+def batch(num_features=32):
+    return torch.randn(16, num_features)
+
+
+def test_a_module_gets_the_running_statistics_of_the_reference():
+    reference = nn.BatchNorm1d(32).eval()
+    tested(BatchNorm(32).eval(), reference, batch, None, backward=True).raise_if_rejected()
+    assert tested(BatchNorm(32, has_mean=False).eval(), reference, batch, None).cause == "wrong_values"
+    reference.running_var.uniform_(1, 9)
+    tested(BatchNorm(32).eval(), reference, batch, None).raise_if_rejected()
+
+
+def test_the_parameters_of_classes_are_matched_by_value_too():
+    tested(BatchNorm, nn.BatchNorm1d, batch, {"num_features": [16, 32]}, backward=True).raise_if_rejected()
+
+
+def test_each_side_keeps_its_own_mask():
+    class Masked(nn.Module):
+        def __init__(self, mask, apply):
+            super().__init__()
+            self.mask, self.masked = nn.Buffer(mask), apply
+
+        def forward(self, x):
+            return self.masked(x, self.mask)
+
+    ones = torch.ones(16, 32)
+    reference = Masked(ones.tril(), torch.mul)
+    tested(Masked(ones.triu(1), lambda x, mask: x - x * mask), reference, batch, None).raise_if_rejected()
+    assert tested(Masked(ones, torch.mul), reference, batch, None).cause == "wrong_values"
+
+
 LOCK = threading.Lock()
 
 

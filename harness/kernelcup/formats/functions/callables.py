@@ -12,8 +12,8 @@ import numpy
 import torch
 
 from kernelcup.formats.functions import loading
-from kernelcup.formats.functions.calls import Tensors
 from kernelcup.formats.functions.cases import INPUTS_MODULE, REFERENCE_MODULE, Operator, combinations
+from kernelcup.formats.functions.parameters import Mark, counterparts, with_statistics
 from kernelcup.formats.functions.pickling import Function, Parcel
 from kernelcup.formats.functions.tasks import function_task
 from kernelcup.model.entry import Entry
@@ -45,32 +45,26 @@ def task_and_entry(
     tf32 = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
     with _pickling, contextlib.ExitStack() as registrations:
         own, right, drawing = (Parcel(function, registrations) for function in (mine, reference, inputs))
-        is_built_for_each_case = inspect.isclass(mine) or inspect.isclass(reference)
-        pairs = None if is_built_for_each_case else _pairs(own.parameters, right.parameters)
-        own_parameters = None if pairs is None else {name: own.parameters[pairs[name]] for name in pairs}
-        right_parameters = None if pairs is None else {name: right.parameters[name] for name in pairs}
+        own_parameters = right_parameters = None
+        alone = []
+        # A class is built for each case, and its parameters are matched then.
+        if not (inspect.isclass(mine) or inspect.isclass(reference)):
+            wanted = with_statistics(right.parameters, right.buffers)
+            marks = {name: Mark.of(tensor) for name, tensor in wanted.items()}
+            own_parameters = counterparts(marks, own.parameters, own.buffers)
+            right_parameters = {name: wanted[name] for name in own_parameters}
+            alone = [name for name in wanted if name not in own_parameters]
         entry = own.entry(ENTRY_MODULE, loading.subject, own_parameters, tf32)
         baseline = right.entry(REFERENCE_MODULE, loading.subject, right_parameters, tf32)
         drawn = drawing.entry(INPUTS_MODULE, loading.with_values, values)
     task = function_task(baseline, drawn, described)
-    if pairs is not None and (alone := [name for name in right.parameters if name not in pairs]):
+    if alone:
         note = (
             f"The function has no parameter like the reference's {', '.join(alone)}, by name or by value. So "
-            "each side keeps its own values, and these gradients are not checked."
+            "each side keeps its own values, and no gradient of them is checked."
         )
         task = msgspec.structs.replace(task, notes=(note,))
     return task, entry
-
-
-def _pairs(mine: Tensors, reference: Tensors) -> dict[str, str]:
-    """For each of the reference's parameters, the function's of the same name, or else of the same values."""
-    pairs = {name: name for name in reference if name in mine and mine[name].shape == reference[name].shape}
-    for name, right in reference.items():
-        for other, tensor in mine.items():
-            is_free = name not in pairs and other not in pairs.values()
-            if is_free and tensor.shape == right.shape and torch.equal(tensor.detach().to(right), right):
-                pairs[name] = other
-    return pairs
 
 
 def _labelled(cases: list[Params]) -> tuple[list[Params], dict[tuple[str, str], Any]]:

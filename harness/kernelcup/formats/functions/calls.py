@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,11 +13,12 @@ from torch.utils._pytree import tree_map_only
 
 from kernelcup.correctness.answers import WHOLE, Named, is_wide_float, items_of, leaves_of, parts_of
 from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
+from kernelcup.formats.functions.parameters import Mark, counterparts, is_statistic, with_statistics
+from kernelcup.formats.functions.parameters import Tensors as Tensors
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Params
 from kernelcup.tensors.inputs import set_seed
 
-Tensors = dict[str, torch.Tensor]
 Answer = dict[str, Any]
 """The output, the gradients and the inputs that were written, each under the name that messages use."""
 
@@ -52,6 +53,8 @@ class Call:
     keywords: dict[str, Any]
     tensors: Tensors
     """The arguments' tensors, the parameters, and the gradients that come into the backward pass."""
+    marks: dict[str, Mark] | None = None
+    """The reference's parameters as they were built, unless the caller has matched them already."""
     differentiated: tuple[str, ...] = ()
     trainable: tuple[str, ...] = ()
     """These came with `requires_grad`, which they keep for a function that calls autograd itself."""
@@ -70,10 +73,12 @@ class Subject:
     """A function, a module or a class of modules, with the parameters that every call sets anew."""
 
     def __init__(self, function: Callable[..., Any], parameters: Tensors | None = None) -> None:
-        """Without `parameters`, they are all of the module's."""
+        """Without `parameters`, they are all of the module's, and a call's marks give them their names."""
         self._given, self._given_parameters = function, parameters
         self._built_from: Params | None = None
         self._dtype: object = None
+        self._unmatched: tuple[Tensors, Tensors] | None = None
+        self._floats: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.calls_autograd = self.is_reentrant = False
         self._adopt(function)
 
@@ -91,13 +96,16 @@ class Subject:
             parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
         ]
 
-    def prepare(self, case: Params) -> None:
+    def prepare(self, case: Params, marks: dict[str, Mark] | None = None) -> None:
         if isinstance(self._given, type):
             names = inspect.signature(self._given).parameters
             if (settings := {key: case[key] for key in case if key in names}) != self._built_from:
                 set_seed(0)
                 self._adopt(self._given(**settings))
                 self._built_from, self._dtype = settings, None
+        if marks and self._unmatched:
+            self.parameters = _labelled(counterparts(marks, *self._unmatched))
+            self._unmatched = None
         if (dtype := case.get("dtype")) != self._dtype:
             self._dtype = dtype
             for tensor, original in self._floats:
@@ -121,9 +129,14 @@ class Subject:
     def _adopt(self, function: Callable[..., Any]) -> None:
         owner = getattr(function, "__self__", function)
         module = owner.to(device()) if isinstance(owner, torch.nn.Module) else torch.nn.Module()
-        own = dict(module.named_parameters()) if self._given_parameters is None else self._given_parameters
-        self.function = function
-        self.parameters = {PARAMETER + name.replace("_orig_mod.", ""): tensor for name, tensor in own.items()}
+        own = self._given_parameters
+        self.marks: dict[str, Mark] | None = None
+        self._unmatched = None
+        if own is None:
+            self._unmatched = _named(module.named_parameters()), _named(module.named_buffers())
+            own = with_statistics(*self._unmatched)
+            self.marks = {name: Mark.of(tensor) for name, tensor in own.items()}
+        self.function, self.parameters = function, _labelled(own)
         self.frozen = [name for name, tensor in self.parameters.items() if not tensor.requires_grad]
         self._originals = {name: tensor.data for name, tensor in self.parameters.items()}
         state = itertools.chain(module.parameters(), module.buffers())
@@ -195,7 +208,7 @@ def answer_to(
 
 def _bind(subject: Subject, call: Call) -> Callable[[], Answer]:
     """Does all that comes before the function's own work."""
-    subject.prepare(call.case)
+    subject.prepare(call.case, call.marks)
     tracked = call.differentiated + call.trainable if subject.calls_autograd else call.differentiated
     leaves = {name: _leaf(subject, name, t, name in tracked) for name, t in call.tensors.items()}
     needs_graph = bool(tracked) or subject.calls_autograd
@@ -299,9 +312,12 @@ def _leaf(subject: Subject, name: str, tensor: torch.Tensor, requires_grad: bool
     if not name.startswith(PARAMETER):
         return tensor.detach().requires_grad_(requires_grad)
     parameter = subject.parameters.get(name)
-    if parameter is None or parameter.shape != tensor.shape:
+    if parameter is None and is_statistic(name):
+        return tensor
+    if parameter is None:
         message = (
-            f"The reference has {name} of shape {list(tensor.shape)}, and the function has none like it."
+            f"The reference has {name} of shape {list(tensor.shape)}, and the function has none like it, by "
+            "name or by value. If it holds them in another form, pass two modules that have the same weights."
         )
         raise Rejection(Cause.WRONG_STRUCTURE, message)
     if subject.calls_autograd:
@@ -329,6 +345,14 @@ def _unless_refused(subject: Subject, call: Call) -> Answer:
                 # The judge needs room again before this worker's next case begins.
                 torch.cuda.empty_cache()
     raise refusal
+
+
+def _named(tensors: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
+    return {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors}
+
+
+def _labelled(parameters: Tensors) -> Tensors:
+    return {PARAMETER + name: tensor for name, tensor in parameters.items()}
 
 
 def _cast(tensor: torch.Tensor, dtype: Any) -> torch.Tensor:

@@ -28,6 +28,7 @@ from kernelcup.diagnosis.exceptions import explain_task_error
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.formats.functions import calls, cases, trials
 from kernelcup.formats.functions.calls import INCOMING, PARAMETER, Answer, Call, Slot, answer_to, device
+from kernelcup.formats.functions.parameters import VARIANCE, is_statistic
 from kernelcup.formats.functions.tolerances import compare
 from kernelcup.model.errors import suggestion
 from kernelcup.model.failure import Cause, Rejection
@@ -182,11 +183,14 @@ class FunctionProblem:
             flatten_output(output)
         except BadOutput as error:
             raise BrokenReference(f"no function can be compared with the reference, since {error}") from None
+        # A module may update its statistics by replacing them, which cannot be seen from here.
+        statistics = [name for name in self._reference.parameters if is_statistic(name)]
         # A clamp may write the values that were there, and autograd does not count a kernel's own writes.
         written = tuple(
             name
             for name, tensor in copy.tensors.items()
-            if tensor._version != versions[name] or not are_equal(tensor, call.tensors[name])
+            if name not in statistics
+            and (tensor._version != versions[name] or not are_equal(tensor, call.tensors[name]))
         )
         incoming = {name: (t.shape, t.dtype) for name, t in calls.differentiable_parts(output).items()}
         if PASS in params and not incoming:
@@ -194,7 +198,7 @@ class FunctionProblem:
         declared = _chosen(self._operator.in_place, [*call.tensors, INCOMING, *incoming], "in_place")
         fields: dict[str, Any] = {"differentiated": differentiated, "written": written}
         fields["returns_dataclasses"] = any(is_dataclass(leaf) for _, leaf in leaves_of(returned))
-        fields["overwritable"] = tuple(dict.fromkeys([*written, *declared]))
+        fields["overwritable"] = tuple(dict.fromkeys([*written, *declared, *statistics]))
         return Plan(fields, incoming if PASS in params else {}, plan.kept)
 
     def _with_a_gradient(self, call: Call) -> tuple[str, ...]:
@@ -226,7 +230,7 @@ class FunctionProblem:
                 name: torch.randn(shape, dtype=dtype) for name, (shape, dtype) in plan.incoming.items()
             }
         call = trials.trimmed(call) if trial == cases.TRIMMED else call
-        call = replace(call, tensors=call.tensors | incoming, **plan.fields)
+        call = replace(call, tensors=call.tensors | incoming, marks=self._reference.marks, **plan.fields)
         if trial in (cases.ROWS_APART, cases.TRANSPOSED):
             return trials.strided(call, trial)
         return replace(call, may_be_refused=trial is not None)
@@ -267,7 +271,8 @@ class FunctionProblem:
     def _parameter(self, name: str) -> torch.Tensor:
         tensor = self._reference.original(name)
         if is_wide_float(tensor.dtype) and tensor.numel() > 1 and bool(tensor.amin() == tensor.amax()):
-            return tensor + PARAMETER_NOISE * torch.randn_like(tensor)
+            noise = PARAMETER_NOISE * torch.randn_like(tensor)
+            return tensor * noise.exp() if VARIANCE in name else tensor + noise
         return tensor.clone()
 
 

@@ -48,6 +48,7 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         self._modules = Modules(registrations)
         self._registrars: list[object] = []
         self._trained: list[torch.Tensor] = []
+        self._buffers: list[torch.Tensor] = []
         self._parameter_names: dict[int, str] = {}
         self._captured_bytes = 0
         self._add(function)
@@ -55,6 +56,7 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
             self._parameter_names.get(id(tensor), f"number {number}"): tensor
             for number, tensor in enumerate(self._trained, 1)
         }
+        self.buffers = {self._parameter_names[id(tensor)]: tensor for tensor in self._buffers}
 
     def entry(self, module: str, finish: Function, *arguments: object) -> Entry:
         """Whoever loads it gets what `finish` makes of the function and the arguments."""
@@ -82,7 +84,8 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         elif isinstance(value, torch.nn.Module):
-            for name, parameter in value.named_parameters():
+            self._buffers += value.buffers(recurse=False)
+            for name, parameter in [*value.named_parameters(), *value.named_buffers()]:
                 self._name_parameter(parameter, name.replace("_orig_mod.", ""))
         elif (reduced := self._reduce_decorated(value)) is not None:
             return reduced
