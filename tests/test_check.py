@@ -618,6 +618,13 @@ def test_each_side_keeps_its_own_mask():
     assert tested(Masked(ones, torch.mul), reference, batch, None).cause == "wrong_values"
 
 
+def test_probes_leave_parameters_and_statistics_alone():
+    reference = nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8)).eval()
+    packed = reference[0].weight.detach().T.contiguous()
+    run = tested(lambda x: reference[1](x @ packed + reference[0].bias), reference, batch, None)
+    assert run.verdict == "accepted" and set(run.probes.values()) == {"passed"}
+
+
 LOCK = threading.Lock()
 
 

@@ -84,5 +84,7 @@ def apply_probe(name: str, data: object, seed: int) -> None:
 
 def measurements_in(data: object) -> list[torch.Tensor]:
     """The inputs that a probe changes. Labels, masks and indices stay, even if they are stored as floats."""
+    # A function's call also holds a module's parameters, which the module may have packed in advance.
+    data = getattr(data, "without_parameters", data)
     floats = (t.detach() for t in flatten_inputs(data)[1] if is_wide_float(t.dtype) and t.dim())
     return [tensor for tensor in floats if not torch.equal(some := sample(tensor), some.round())]

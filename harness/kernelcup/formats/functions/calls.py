@@ -68,6 +68,12 @@ class Call:
     may_be_refused: bool = False
     repetition: Repetition | None = None
 
+    @property
+    def without_parameters(self) -> object:
+        """What a probe may change."""
+        tensors = [tensor for name, tensor in self.tensors.items() if not name.startswith(PARAMETER)]
+        return self.arguments, self.keywords, tensors
+
 
 class Subject:
     """A function, a module or a class of modules, with the parameters that every call sets anew."""
