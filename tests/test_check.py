@@ -176,7 +176,7 @@ def test_a_size_that_nobody_asked_for_may_be_refused():
 
     run = tested(even_only)
     assert run.verdict == "accepted"
-    assert any("width=127" in note and "the width must be even" in note for note in run.notes)
+    assert any("width=85" in note and "the width must be even" in note for note in run.notes)
 
 
 def test_a_changed_input_is_found_unless_declared():
@@ -395,7 +395,7 @@ def test_a_class_is_built_for_each_case():
 
     run = tested(Norm, nn.RMSNorm, inputs, {"normalized_shape": [16, 32], "eps": 1e-6}, backward=True)
     run.raise_if_rejected()
-    assert {"normalized_shape": 15, "eps": 1e-6, "try": "odd size", "pass": "backward"} in [
+    assert {"normalized_shape": 11, "eps": 1e-6, "try": "odd size", "pass": "backward"} in [
         case.params for case in run.tests
     ]
 

@@ -31,7 +31,7 @@ HINTS = {
     ROWS_APART: f"In this trial the inputs have gaps between their rows. {_STRIDES}",
     TRANSPOSED: f"In this trial the inputs' last axis is not contiguous. {_STRIDES}",
     RAGGED: f"In this trial a size is odd, and so no multiple of any tile. {_TILES}",
-    TRIMMED: f"In this trial each axis is one shorter than given, and so no multiple of any tile. {_TILES}",
+    TRIMMED: f"In this trial each axis is shorter than given, and so no multiple of any tile. {_TILES}",
     HUGE: (
         "In this trial the inputs are repeated until a tensor has over 2**31 elements. Compute offsets in "
         'int64, or raise an error for such a size. `skip=["huge"]` leaves this trial out.'
@@ -93,7 +93,7 @@ def _trials(group: list[Params], operator: Operator) -> Iterator[Params]:
     if not _sizes(case):
         yield case | {TRIAL: TRIMMED}
     for key, value in case.items():
-        yield from (case | {key: odd, TRIAL: RAGGED} for odd in _one_short(value))
+        yield from (case | {key: odd, TRIAL: RAGGED} for odd in _with_an_odd_size(value, _sizes(case)))
 
 
 def _unfitness(case: Params) -> tuple[int, int, int]:
@@ -102,13 +102,25 @@ def _unfitness(case: Params) -> tuple[int, int, int]:
     return sum(size < 2 for size in sizes), sum(size < LEAST_SIZE for size in sizes), math.prod(sizes)
 
 
-def _one_short(value: object) -> Iterator[object]:
-    """An odd size is no multiple of any tile. It is the smaller neighbour, which fits any limit on sizes."""
-    if type(value) is int and value >= LEAST_SIZE and value % 2 == 0:
-        yield value - 1
+def odd_size(size: int, others: Collection[int]) -> int:
+    """A smaller size that leaves much of the last tile empty, since one wrong lane hides in the rounding.
+
+    It stays above the smaller ones among `others`, as a row must stay longer than the k of its top k.
+    """
+    if size < LEAST_SIZE or size % 2:
+        return size
+    # A third of a power of two is 0101… in binary, and so is far from a multiple of any smaller one too.
+    whole_row, largest_tile = 1 << (size - 1).bit_length(), size & -size
+    odd = min(2 * whole_row // 3, size - largest_tile // 3 - 1)
+    return max([odd, *(min(other + 1, size - 1) for other in others if other < size)]) | 1
+
+
+def _with_an_odd_size(value: object, others: list[int]) -> Iterator[object]:
+    if type(value) is int and (smaller := odd_size(value, others)) != value:
+        yield smaller
     elif isinstance(value, list) and _is_size(value):
         for axis, size in enumerate(value):
-            yield from ([*value[:axis], odd, *value[axis + 1 :]] for odd in _one_short(size))
+            yield from ([*value[:axis], odd, *value[axis + 1 :]] for odd in _with_an_odd_size(size, others))
 
 
 def _by_code_path(cases: list[Params]) -> list[list[Params]]:

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelcup.correctness.answers import Named, Parts, gap, is_integral, parts_of, size_of
+from kernelcup.correctness.answers import Named, Parts, gap, is_integral, is_wide_float, parts_of, size_of
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.formats.functions import calls
 from kernelcup.formats.functions.calls import INCOMING, PARAMETER, Answer, Call, Repetition, Tensors, repeated
-from kernelcup.formats.functions.cases import LEAST_SIZE, TRANSPOSED
+from kernelcup.formats.functions.cases import LEAST_SIZE, TRANSPOSED, odd_size
 from kernelcup.model.failure import Cause, Rejection
 
 # Rows stay aligned to 16 bytes, as TMA needs, and Triton compiles nothing anew for such a stride.
@@ -29,17 +29,20 @@ def strided(call: Call, layout: str) -> Call:
 
 
 def trimmed(call: Call) -> Call:
-    """For inputs whose sizes are no keys of the case. Each axis of an even length loses one element."""
+    """For inputs whose sizes are no keys of the case. Each axis of an even length is cut to an odd one."""
     inputs = _without_parameters(call)
     if not all(tensor.is_floating_point() for tensor in inputs.values()) or _may_be_sizes(call):
         raise Rejection(Cause.DECLINED, "No size is a key of `cases`, and an integer may depend on one.")
     fixed = {size for name, tensor in call.tensors.items() if name not in inputs for size in tensor.shape}
+    sizes = {size for tensor in call.tensors.values() for size in tensor.shape}
+    # A function may rely on rows that sum to one, so those lose only one element.
+    sizes |= {tensor.shape[-1] - 1 for tensor in inputs.values() if _has_unit_rows(tensor)}
 
-    def one_short(tensor: torch.Tensor) -> torch.Tensor:
-        ends = (n - (n >= LEAST_SIZE and n % 2 == 0 and n not in fixed) for n in tensor.shape)
+    def cut(tensor: torch.Tensor) -> torch.Tensor:
+        ends = (size if size in fixed else odd_size(size, sizes) for size in tensor.shape)
         return tensor[tuple(map(slice, ends))].contiguous()
 
-    return replace(call, tensors=call.tensors | {name: one_short(tensor) for name, tensor in inputs.items()})
+    return replace(call, tensors=call.tensors | {name: cut(tensor) for name, tensor in inputs.items()})
 
 
 def repetition_for(call: Call, reference: Callable[[Call], Answer]) -> Repetition:
@@ -112,6 +115,14 @@ def _predictable_parts(small: Parts, double: Parts) -> dict[str, tuple[int | Non
                 found[name] = (grown.get(name), power)
                 break
     return found
+
+
+def _has_unit_rows(tensor: torch.Tensor) -> bool:
+    """Whether it holds probabilities, their logarithms or unit vectors."""
+    if not (tensor.dim() and tensor.numel() and is_wide_float(tensor.dtype)):
+        return False
+    row = tensor[(0,) * (tensor.dim() - 1)].float()
+    return any(abs(terms.sum() - 1) < MOST_DEVIATION for terms in (row.abs(), row.exp(), row.square()))
 
 
 def _may_be_sizes(call: Call) -> set[int]:
