@@ -22,6 +22,7 @@ from kernelcup.correctness.answers import (
     with_parts,
 )
 from kernelcup.correctness.dispatching import Interception
+from kernelcup.correctness.masks import error_below, unmasked
 from kernelcup.correctness.match import Match, Reference, ToleranceCheck
 from kernelcup.correctness.probes import UnfitProbe, measurements_in
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
@@ -150,8 +151,8 @@ class Question:
         part = self.parts[name]
         return max(3 * gap(part, self.most_exact[name]).rms, _epsilon(part) * size_of(part))
 
-    def least_allowance(self, name: str) -> float:
-        part = self.parts[name]
+    def least_allowance(self, name: str, below: float = math.inf) -> float:
+        part = unmasked(self.parts[name], below)
         inputs = [tensor for tensor in flatten_inputs(self.data)[1] if tensor.dtype in NARROW]
         if inputs and (steps := quantised_size(part)):
             # An error of this share of a step carries as large a share of the elements to the next one.
@@ -159,16 +160,24 @@ class Question:
         epsilon = 0.0 if is_integral(part) else max(map(_epsilon, [part, *inputs]))
         return max(LEAST_ALLOWANCE, 2 * epsilon) * size_of(part)
 
-    def allowance(self, name: str, exact: Parts) -> float:
+    def allowance(self, name: str, exact: Parts, below: float = math.inf) -> float:
         """The RMS error within which a part is still the same function, however coarsely it is computed."""
-        errors = [gap(answer[name], exact[name]).rms for answer in (self.parts, self._in_bf16) if answer]
-        return max(self.least_allowance(name), *(2 * error for error in errors if math.isfinite(error)), 0.0)
+        errors = (error_below(below, some[name], exact[name]) for some in (self.parts, self._in_bf16) if some)
+        return max([self.least_allowance(name, below), *(2 * e for e in errors if math.isfinite(e))])
 
     def is_ill_conditioned(self, name: str) -> bool:
         """Whether one rounding of the inputs to bf16 moves a part so far that sound kernels differ on it."""
         part = self.parts[name]
-        answers = filter(None, (self._attempt(change=partial(_shaken, seed)) for seed in range(SHAKES)))
+        shakes = (partial(_shaken, seed, torch.finfo(torch.bfloat16).eps) for seed in range(SHAKES))
+        answers = filter(None, (self._attempt(change=shake) for shake in shakes))
         return any(gap(answer[name], part).rms >= ILL_CONDITIONED * size_of(part) for answer in answers)
+
+    def nudged(self, seed: int, share: float) -> Parts:
+        """The answer if each input moves up or down by this share. Narrow inputs can do so only in fp64."""
+        shake = partial(_shaken, seed, share)
+        if not self.credible_fp64:
+            return self._attempt(change=shake)
+        return self._attempt(_WideOperands(), _InFp64(), change=lambda data: shake(_widened_inputs(data)))
 
     @cached_property
     def _in_bf16(self) -> Parts:
@@ -206,10 +215,10 @@ def _magnitude(part: torch.Tensor) -> float:
     return float(part.float().nan_to_num(0.0, 0.0, 0.0).norm(p=1))
 
 
-def _shaken(seed: int, data: Any) -> Any:
+def _shaken(seed: int, share: float, data: Any) -> Any:
     set_seed(seed)
     for tensor in measurements_in(data):
-        tensor.addcmul_(tensor, torch.randn_like(tensor).sign_(), value=torch.finfo(torch.bfloat16).eps)
+        tensor.mul_(torch.randn_like(tensor).sign_().mul_(share).add_(1))
     return data
 
 

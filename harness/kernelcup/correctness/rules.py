@@ -12,8 +12,19 @@ from typing import Any
 
 import torch
 
-from kernelcup.correctness.answers import Parts, gap, is_integral, paired, parts_of, sample, size_of
-from kernelcup.correctness.exact import Question
+from kernelcup.correctness.answers import (
+    Parts,
+    gap,
+    is_finite,
+    is_integral,
+    paired,
+    parts_of,
+    sample,
+    size_of,
+)
+from kernelcup.correctness.exact import NARROW, Question
+from kernelcup.correctness.kinks import across_kinks
+from kernelcup.correctness.masks import error_below, mask_threshold, unmasked
 from kernelcup.correctness.match import (
     BrokenReference,
     Match,
@@ -87,21 +98,23 @@ def _precise_enough(
     """Rule 1, for an output that has missed the reference."""
     if miss.mismatch and miss.mismatch.not_finite:
         return miss
-    for parts in _other_right_answers(question, survey, got, miss):
+    for parts in _other_right_answers(question, survey, tolerance, got, miss):
         if match_strictly(tolerance, question.data, got, question.answer_with(parts)).passed:
             return Match(True, accuracy=miss.accuracy, as_published=miss.as_published)
     _require_one_answer(question, tolerance, miss)
     return miss
 
 
-def _other_right_answers(question: Question, survey: Survey, got: Any, miss: Match) -> Iterator[Parts]:
+def _other_right_answers(
+    question: Question, survey: Survey, tolerance: ToleranceCheck, got: Any, miss: Match
+) -> Iterator[Parts]:
     """A part that is as exact as the reference stands in for the expected one, and so passes."""
     if tied := tied_parts(question.ask_again, got, question.expected):
         yield tied
     rounded = [question.parts]
+    chosen: Parts = {}
     for exact in question.exact_answers():
-        chosen: Parts = {}
-        is_far_off = False
+        chosen, is_far_off = {}, False
         for name, part, right in paired(got, question.expected):
             error, own_errors = gap(part, exact[name]), [gap(answer[name], exact[name]) for answer in rounded]
             bound = MOST_ROUNDING_OF_SIGNAL * survey.signals.get(name, 0.0)
@@ -120,6 +133,15 @@ def _other_right_answers(question: Question, survey: Survey, got: Any, miss: Mat
         if not is_far_off:
             yield chosen | tied
         rounded.append(exact)
+    gradients = {
+        name: part
+        for name, part, right in paired(got, question.expected)
+        if tolerance.cancels(name) and part.dtype == right.dtype and part.dtype in NARROW and is_finite(part)
+    }
+    # Only a gradient is excused, so nothing is tried for an entry whose output is wrong as well.
+    others = chosen | tied
+    if gradients and tolerance.compare(question.data, got, question.answer_with(others | gradients)).passed:
+        yield from (others | near for near in across_kinks(question, gradients, question.parts | others))
 
 
 def _excused(part: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
@@ -129,7 +151,8 @@ def _excused(part: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) -> 
     if is_integral(exact) or exact.itemsize == 1:
         return part
     sizes = sample(exact).abs()
-    is_small = sizes <= (middle := sizes.nanmedian())
+    middle = min(float(sizes.nanmedian()), mask_threshold(exact))
+    is_small = sizes <= middle
     error, own = (gap(sample(some)[is_small], sample(exact)[is_small]).rms for some in (part, rounded))
     return part if error <= FAR * own else torch.where(exact.abs() <= middle, exact, part)
 
@@ -161,20 +184,27 @@ def same_function(question: Question, got: Any) -> Match:
     if len(pairs) < len(parts_of(got)) or not pairs:
         form = match_outputs(got, question.expected, Tolerance(0.0, 0.0))
         return Match(form.passed, _heading(question) + form.message, cause=form.cause, as_published=True)
-    off = [pair for pair in pairs if not gap(*pair[1:]).rms <= question.least_allowance(pair[0])]
+    # A part that holds a mask is judged as a whole, and then without it.
+    off = [
+        (name, part, right, below)
+        for name, part, right in pairs
+        for below in dict.fromkeys([math.inf, mask_threshold(right)])
+        if not error_below(below, part, right) <= question.least_allowance(name, below)
+    ]
     tied = tied_parts(question.ask_again, got, question.expected) if off else {}
-    for name, part, right in off:
+    for name, part, right, below in off:
         if name in tied:
             continue
         for exact in _ever_more_exact(question):
-            error, allowed = gap(part, exact[name]).rms, question.allowance(name, exact)
+            error, allowed = error_below(below, part, exact[name]), question.allowance(name, exact, below)
             if error <= allowed:
                 break
         else:
             may_cancel = question.subject.tolerance and question.subject.tolerance.cancels(name)
             if may_cancel and math.isfinite(error) and question.is_ill_conditioned(name):
                 continue
-            reason = f"Its RMS error is {error:.3g} in an answer of size {size_of(right):.3g}"
+            size = size_of(unmasked(right, below))
+            reason = f"Its RMS error is {error:.3g} in an answer of size {size:.3g}"
             return _refusal(question, name, part, allowed, f"{reason}, and may be {allowed:.3g}.")
     return Match(True)
 

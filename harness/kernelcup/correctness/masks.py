@@ -1,0 +1,47 @@
+"""A finite mask value, such as -1e9, would make an answer so large that no other element of it counts."""
+
+import math
+
+import torch
+
+from kernelcup.correctness.answers import gap, is_wide_float, pieces
+
+# Beside lesser values the small ones may be left by cancellation, and so rightly err by a share of the large.
+# Such values are mostly positive, like an identity's ones or the first term of a Fourier transform.
+LEAST_NEGATIVE, LEAST_POSITIVE = 900, 30_000
+# Masks that are added up lie within the first factor of each other, and the rest lie beyond the second.
+SPREAD, DISTANCE = 4, 32
+# Fewer elements may all be small by chance.
+LEAST_UNMASKED = 8
+
+
+def mask_threshold(part: torch.Tensor) -> float:
+    """The magnitude from which the part's values are those of a mask. It is infinite if there are none."""
+    threshold = math.inf
+    if not (is_wide_float(part.dtype) and part.numel()):
+        return threshold
+    peak = float(torch.linalg.vector_norm(part, math.inf))
+    peak = peak if math.isfinite(peak) else _peak_below(part, math.inf)
+    while peak >= LEAST_NEGATIVE and (rest := _peak_below(part, peak / SPREAD)) <= peak / DISTANCE:
+        unmasked_count = sum(int((piece.abs() < peak / SPREAD).sum()) for (piece,) in pieces(part))
+        is_negative = any((piece == -peak).any() for (piece,) in pieces(part))
+        if unmasked_count < LEAST_UNMASKED or not (is_negative or peak >= LEAST_POSITIVE):
+            break
+        threshold, peak = peak / SPREAD, rest
+    return threshold
+
+
+def unmasked(part: torch.Tensor, threshold: float) -> torch.Tensor:
+    """The part, with zeros for the values of its mask."""
+    if threshold == math.inf or not is_wide_float(part.dtype):
+        return part
+    return part.masked_fill(part.abs() >= threshold, 0)
+
+
+def error_below(threshold: float, one: torch.Tensor, other: torch.Tensor) -> float:
+    return gap(unmasked(one, threshold), unmasked(other, threshold)).rms
+
+
+def _peak_below(part: torch.Tensor, limit: float) -> float:
+    sizes = (piece.abs() for (piece,) in pieces(part))
+    return max(float(size.where(size < limit, 0).max()) for size in sizes)
