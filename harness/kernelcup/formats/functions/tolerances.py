@@ -1,14 +1,26 @@
 """The tolerance of a function's check. It follows the dtypes and the answer's size, so nobody chooses one."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 
-from kernelcup.correctness.answers import Named, gap, is_integral, paired, parts_of, quantised_size, size_of
+from kernelcup.correctness.answers import (
+    Named,
+    gap,
+    is_integral,
+    is_wide_float,
+    paired,
+    parts_of,
+    quantised_size,
+    size_of,
+)
+from kernelcup.correctness.masks import mask_threshold
 from kernelcup.correctness.match import Match, Tolerance, match_outputs, match_tensors
-from kernelcup.formats.functions.calls import Call
+from kernelcup.correctness.survey import MOST_OF_THE_WAY
+from kernelcup.formats.functions.calls import INCOMING, Call
 
 # With fewer elements, the RMS error is hardly steadier than one element's.
 MANY_ELEMENTS = 1000
@@ -35,11 +47,60 @@ COARSE = Precision(PRECISIONS[torch.bfloat16].element, math.inf)
 ONE_STEP = Tolerance(0.0, 1.0)
 # These are the RMS errors, as shares of the answer's size, up to which a narrower type explains a miss.
 NARROWER = {1e-3: "fp16 or TF32, which is the default of `tl.dot`", 1e-2: "bf16"}
+# An element that lies near an input's may err by this many epsilons, and by a share of their distance. For a
+# step in place, such as an optimiser's, that share lies below a usual weight decay. Any other answer may lie
+# near an input by chance, as a soft cap's does, and need only be told from it.
+UPDATE_EPSILONS = 16
+SHARE_OF_A_STEP = 1 / 250
 
 
 def compare(call: Call, got: Any, expected: Named) -> Match:
+    match = _within_precision(call, got, expected, call.sizes)
+    for name, part, right in paired(got, expected) if match.passed else ():
+        updates = _as_updates(call, name, part, right, match.accuracy.tolerance_used or 0.0)
+        for stricter in (*_without_mask(call, name, part, right), *updates):
+            if not stricter.passed:
+                accuracy = replace(match.accuracy, tolerance_used=stricter.accuracy.tolerance_used)
+                return Match(False, stricter.message, accuracy, mismatch=stricter.mismatch)
+    return match
+
+
+def _without_mask(call: Call, name: str, part: torch.Tensor, right: torch.Tensor) -> Iterator[Match]:
+    if (threshold := mask_threshold(right)) < math.inf:
+        got, expected = (
+            Named({name: some.masked_fill(right.abs() >= threshold, 0)}) for some in (part, right)
+        )
+        yield _within_precision(call, got, expected, {})
+
+
+def _as_updates(
+    call: Call, name: str, part: torch.Tensor, right: torch.Tensor, used: float
+) -> Iterator[Match]:
+    """A small change to an input would vanish in a tolerance that follows the input's size."""
+    if not (is_wide_float(right.dtype) and right.numel()) or call.repetition:
+        return
+    element = _precision(call, right).element
+    rounding = min(UPDATE_EPSILONS * torch.finfo(right.dtype).eps, element)
+    alike = {n: t for n, t in call.tensors.items() if t.shape == right.shape and is_wide_float(t.dtype)}
+    for source, before in alike.items():
+        is_step = source in call.written and sum(not other.startswith(INCOMING) for other in alike) > 1
+        # Most answers are within rounding, and need not pay for a closer look.
+        if not is_step and used * element <= rounding:
+            continue
+        update, peak = gap(right, before), _peak(right)
+        # A round trip, such as a transform and its inverse, differs from its input by rounding alone.
+        noise = 0.0 if is_step else rounding * peak
+        if noise < update.worst < peak:
+            allowed = SHARE_OF_A_STEP * update.rms if is_step else MOST_OF_THE_WAY * update.worst
+            atol = max(allowed, element * update.worst) + noise + _least_step(right)
+            match = match_tensors(part, right, Tolerance(rounding, atol), name=name)
+            reason = f"The answer is within {update.worst:.3g} of {source}, and the tolerance follows that.\n"
+            yield Match(match.passed, reason + match.message, match.accuracy, mismatch=match.mismatch)
+
+
+def _within_precision(call: Call, got: Any, expected: Named, usual_sizes: dict[str, float]) -> Match:
     rights = parts_of(expected)
-    sizes = {name: max(size_of(right), call.sizes.get(name, 0.0)) for name, right in rights.items()}
+    sizes = {name: max(size_of(right), usual_sizes.get(name, 0.0)) for name, right in rights.items()}
     precisions = {name: _precision(call, right) for name, right in rights.items()}
     tolerances = {name: _tolerance(right, sizes[name], precisions[name]) for name, right in rights.items()}
     match = match_outputs(got, expected, lambda name, right: tolerances.get(name, Tolerance(0.0, 0.0)))
@@ -85,9 +146,13 @@ def _tolerance(right: torch.Tensor, size: float, precision: Precision) -> Tolera
         return Tolerance(0.0, 0.0, same_dtype=True)
     # An element near zero errs as much as its large neighbours do. In an answer with a few large rows, such
     # as causal attention's, that is well above the RMS.
-    peak = float(torch.linalg.vector_norm(right.float() if right.itemsize == 1 else right, math.inf))
+    peak = _peak(right)
     scale = math.sqrt(size * peak) if size < peak < math.inf else size
     return Tolerance(precision.element, precision.element * scale + _least_step(right), same_dtype=True)
+
+
+def _peak(right: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(right.float() if right.itemsize == 1 else right, math.inf))
 
 
 def _least_step(right: torch.Tensor) -> float:
