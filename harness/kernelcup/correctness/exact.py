@@ -152,7 +152,7 @@ class Question:
         return max(3 * gap(part, self.most_exact[name]).rms, _epsilon(part) * size_of(part))
 
     def least_allowance(self, name: str, below: float = math.inf) -> float:
-        part = unmasked(self.parts[name], below)
+        part = unmasked(self.parts[name], self.parts[name], below)
         inputs = [tensor for tensor in flatten_inputs(self.data)[1] if tensor.dtype in NARROW]
         if inputs and (steps := quantised_size(part)):
             # An error of this share of a step carries as large a share of the elements to the next one.
@@ -217,7 +217,8 @@ def _magnitude(part: torch.Tensor) -> float:
 
 def _shaken(seed: int, share: float, data: Any) -> Any:
     set_seed(seed)
-    for tensor in measurements_in(data):
+    # A module's parameters move too, since its inputs may be only indices.
+    for tensor in measurements_in(flatten_inputs(data)[1]):
         tensor.mul_(torch.randn_like(tensor).sign_().mul_(share).add_(1))
     return data
 

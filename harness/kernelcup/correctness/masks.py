@@ -27,19 +27,18 @@ def mask_threshold(part: torch.Tensor) -> float:
         is_negative = any((piece == -peak).any() for (piece,) in pieces(part))
         if unmasked_count < LEAST_UNMASKED or not (is_negative or peak >= LEAST_POSITIVE):
             break
-        threshold, peak = peak / SPREAD, rest
+        # It lies well inside the gap, so that the same elements reach it at any precision.
+        threshold, peak = peak / math.sqrt(SPREAD * DISTANCE), rest
     return threshold
 
 
-def unmasked(part: torch.Tensor, threshold: float) -> torch.Tensor:
-    """The part, with zeros for the values of its mask."""
-    if threshold == math.inf or not is_wide_float(part.dtype):
-        return part
-    return part.masked_fill(part.abs() >= threshold, 0)
+def unmasked(part: torch.Tensor, right: torch.Tensor, threshold: float) -> torch.Tensor:
+    """The part, with zeros where the right answer holds the values of its mask."""
+    return part if threshold == math.inf else torch.where(right.abs() >= threshold, part.new_zeros(()), part)
 
 
-def error_below(threshold: float, one: torch.Tensor, other: torch.Tensor) -> float:
-    return gap(unmasked(one, threshold), unmasked(other, threshold)).rms
+def error_below(threshold: float, part: torch.Tensor, right: torch.Tensor) -> float:
+    return gap(unmasked(part, right, threshold), unmasked(right, right, threshold)).rms
 
 
 def _peak_below(part: torch.Tensor, limit: float) -> float:

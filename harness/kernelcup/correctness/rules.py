@@ -203,7 +203,7 @@ def same_function(question: Question, got: Any) -> Match:
             may_cancel = question.subject.tolerance and question.subject.tolerance.cancels(name)
             if may_cancel and math.isfinite(error) and question.is_ill_conditioned(name):
                 continue
-            size = size_of(unmasked(right, below))
+            size = size_of(unmasked(right, right, below))
             reason = f"Its RMS error is {error:.3g} in an answer of size {size:.3g}"
             return _refusal(question, name, part, allowed, f"{reason}, and may be {allowed:.3g}.")
     return Match(True)

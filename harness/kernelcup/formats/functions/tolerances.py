@@ -17,7 +17,7 @@ from kernelcup.correctness.answers import (
     quantised_size,
     size_of,
 )
-from kernelcup.correctness.masks import mask_threshold
+from kernelcup.correctness.masks import mask_threshold, unmasked
 from kernelcup.correctness.match import Match, Tolerance, match_outputs, match_tensors
 from kernelcup.correctness.survey import MOST_OF_THE_WAY
 from kernelcup.formats.functions.calls import INCOMING, Call
@@ -67,9 +67,7 @@ def compare(call: Call, got: Any, expected: Named) -> Match:
 
 def _without_mask(call: Call, name: str, part: torch.Tensor, right: torch.Tensor) -> Iterator[Match]:
     if (threshold := mask_threshold(right)) < math.inf:
-        got, expected = (
-            Named({name: some.masked_fill(right.abs() >= threshold, 0)}) for some in (part, right)
-        )
+        got, expected = (Named({name: unmasked(some, right, threshold)}) for some in (part, right))
         yield _within_precision(call, got, expected, {})
 
 
