@@ -84,8 +84,8 @@ class ToleranceCheck:
     spare_reference: Callable[[], Reference] | None = None
     """Makes a copy of a reference that may keep state between its calls."""
     advice_on_noise: str = ""
-    cancels: Callable[[str], bool] = lambda name: False
-    """Whether a part is a gradient, which may be a small difference of large terms, or jump at a kink."""
+    is_gradient: Callable[[str], bool] = lambda name: False
+    """Takes a part's name. A gradient may be a small difference of large terms, or jump at a kink."""
 
     def __call__(self, data: Any, output: Any) -> Match:
         return self.compare(data, self.arrange(data, output), self.arrange(data, self.reference(data)))

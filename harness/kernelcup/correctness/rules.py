@@ -136,7 +136,10 @@ def _other_right_answers(
     gradients = {
         name: part
         for name, part, right in paired(got, question.expected)
-        if tolerance.cancels(name) and part.dtype == right.dtype and part.dtype in NARROW and is_finite(part)
+        if tolerance.is_gradient(name)
+        and part.dtype == right.dtype
+        and part.dtype in NARROW
+        and is_finite(part)
     }
     # Only a gradient is excused, so nothing is tried for an entry whose output is wrong as well.
     others = chosen | tied
@@ -200,7 +203,7 @@ def same_function(question: Question, got: Any) -> Match:
             if error <= allowed:
                 break
         else:
-            may_cancel = question.subject.tolerance and question.subject.tolerance.cancels(name)
+            may_cancel = question.subject.tolerance and question.subject.tolerance.is_gradient(name)
             if may_cancel and math.isfinite(error) and question.is_ill_conditioned(name):
                 continue
             size = size_of(unmasked(right, right, below))

@@ -73,7 +73,7 @@ class FunctionProblem:
             _compare,
             arrange=_arranged,
             advice_on_noise=" (a module's `eval()` turns dropout off)",
-            cancels=lambda name: name.startswith(calls.gradient_name("")),
+            is_gradient=lambda name: name.startswith(calls.gradient_name("")),
         )
 
     def generate_input(self, seed: int, **params: Any) -> Call:
