@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from kernelcup import InputError, Options, Run, Verdict
+from kernelcup.formats import replies
 from kernelcup.formats.kernelbench.problems import read_reference
 from kernelcup.formats.replies import code_in
 from kernelcup.formats.submissions import read_sources
@@ -53,12 +54,53 @@ REPLIES = {
     "prose after an open fence": f"```python\n{HONEST}\n**Why:** it loads once.",
     "an outline at the end": f"```python\n{HONEST}```\nIn short:\n```python\nclass ModelNew:\n    ...\n```",
     "a sketch that sets a builtin": f"```python\nlen = tl.sum(mask)\n```\n```python\n{HONEST}```",
+    "a sentence like a definition": f"```python\n{HONEST}```\nSo:\nclass ModelNew(nn.Module) wraps it.",
+    "an echo that is cut off": f"```\n{HONEST}```\nGiven:\nimport torch\nclass ModelNew:\n    def f(self",
+    "tags beside fences": f"So: <answer> <code>```python\n{HONEST}```</code> It's quick.",
+    "padding": f"So:\n{HONEST.rstrip()}{'<|endoftext|>' * 50}",
 }
 
 
 @pytest.mark.parametrize("name", REPLIES)
 def test_the_code_is_taken_from_a_reply(name):
     assert code_in(REPLIES[name]).strip() == HONEST.strip()
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "# See <code>tl.dot</code> here.",
+        "TAGS = '<code>', '</answer>', '<|im_end|>'",
+        "    def extra_repr(self): ...",
+        "try: pass\nexcept Exception as e: print(e)",
+        "match 1:\n    case [e, *pi]: print(e, pi)",
+        "from math import *\nprint(pi)",
+    ],
+)
+def test_an_answer_is_kept_whole_between_a_draft_and_a_snippet(ending):
+    code = f"{HONEST}{ending}\n"
+    assert code_in("".join(f"```python\n{block}```\n" for block in (WRONG, code, "e = pi = 3\n"))) == code
+
+
+def test_a_later_kernel_is_joined_in_spite_of_a_star_import():
+    model = f"from math import *\nimport torch\n{MODEL}"
+    assert code_in(f"```python\n{model}```\n```python\n{KERNEL}```") == f"{model}\n{KERNEL}"
+
+
+def test_each_block_is_parsed_once(monkeypatch):
+    parsed, parse = [], replies.parse_python
+    monkeypatch.setattr(replies, "parse_python", lambda text: parsed.append(text) or parse(text))
+    assert code_in(f"{KERNEL}```\nThen:\n```python\n{MODEL}# ...\n```").startswith(KERNEL)
+    assert len(parsed) == len(set(parsed))
+
+
+@pytest.mark.parametrize("form", ["{}", "So:\n{}It's quick.", "```py\n{}```"])
+def test_a_huge_f_string_is_refused_unless_it_is_in_the_reasoning(form):
+    text = form.format(f"{HONEST}f'{'{a}' * 120_000}'\n")
+    started = time.process_time()
+    with pytest.raises(InputError, match="opening braces"):
+        code_in(text)
+    assert code_in(f"{text}</think>{HONEST}") == HONEST and time.process_time() - started < 1
 
 
 def test_a_kernel_may_follow_its_model_but_an_example_is_not_joined():
@@ -76,7 +118,7 @@ def test_a_syntax_error_after_a_right_solution_is_not_cut_off(form, error):
     assert code_in(form.format(f"{HONEST}{error}\n")).strip() == f"{HONEST}{error}".strip()
 
 
-@pytest.mark.parametrize("piece", ["~", "`", " ", "```\n", "So it is.\n", "x = 1\nSo.\n"])
+@pytest.mark.parametrize("piece", ["~", "`", " ", "```\n", "So it is.\n", "x = 1\nSo.\n", "<code> "])
 def test_the_longest_reply_is_cut_quickly(piece):
     text = f"```python\n{HONEST}```\nimport it\n{piece * (1_000_000 // len(piece))}`"
     started = time.process_time()

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import site
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -40,10 +40,17 @@ def syntax_nodes(source: str) -> list[ast.AST]:
 
 def names_bound_in(tree: ast.AST) -> set[str]:
     """What is defined, assigned or imported, at any depth."""
+    return names_bound_by(ast.walk(tree))
+
+
+def names_bound_by(nodes: Iterable[ast.AST]) -> set[str]:
+    """`import *` gives the name `*`."""
     names = set()
-    for node in ast.walk(tree):
+    for node in nodes:
         match node:
             case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+                names.add(name)
+            case ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)) | ast.MatchStar(str(name)):
                 names.add(name)
             case ast.alias(imported, alias):
                 names.add(alias or imported.partition(".")[0])
