@@ -579,11 +579,13 @@ class BatchNorm(nn.Module):
         super().__init__()
         self.scale, self.has_mean = nn.Parameter(torch.ones(num_features)), has_mean
         self.shift = nn.Parameter(torch.zeros(num_features))
-        self.register_buffer("mean", torch.zeros(num_features))
+        self.register_buffer("running_mean", torch.zeros(num_features))
         self.register_buffer("running_var", torch.ones(num_features))
 
     def forward(self, x):
-        mean, variance = (x.mean(0), x.var(0, False)) if self.training else (self.mean, self.running_var)
+        mean, variance = (
+            (x.mean(0), x.var(0, False)) if self.training else (self.running_mean, self.running_var)
+        )
         return (x - mean * self.has_mean) * (variance + 1e-5).rsqrt() * self.scale + self.shift
 
 

@@ -152,3 +152,81 @@ def test_a_gradient_may_jump_at_a_kink_and_nowhere_else():
     assert run.verdict == "accepted" and not run.as_published, run.message
     run = judged(with_last_row_times(1.05), layer, inputs, cases={"dtype": torch.float32}, backward=True)
     assert passed(run) == [True, False] and "the gradient of x" in run.message
+
+
+def test_a_test_of_equality_is_no_kink():
+    def inputs():
+        x, target = torch.randn(2, 4096)
+        return x, target.masked_fill(target > 0.5, -100)
+
+    def loss(x, target):
+        return torch.where(target == -100, 0, (x - target) ** 2)
+
+    def unmasked_backward(x, target):
+        squares = (x - target) ** 2
+        return loss(x, target).detach() + (squares - squares.detach())
+
+    assert passed(judged(unmasked_backward, loss, inputs, backward=["x"])) == [True, False]
+
+
+def test_rounding_may_flip_the_sign_of_one_step():
+    def lion(nudge):
+        return lambda p, g: p.sub_((g + nudge).sign(), alpha=5e-5)
+
+    def inputs():
+        p, g = torch.randn(2, 4096)
+        g[0] = 0
+        return p, g
+
+    judged(lion(1e-9), lion(-1e-9), inputs).raise_if_rejected()
+    assert judged(lion(0.01), lion(-1e-9), inputs).cause == "wrong_values"
+
+
+def test_a_quotient_with_one_huge_element_is_neither_masked_nor_held_to_an_rms():
+    def inputs(draw):
+        return torch.randn(2, 4096, dtype=torch.bfloat16).unbind()
+
+    cases = {"draw": list("abcdefghijkl")}
+    judged(lambda a, b: a * b.reciprocal(), torch.div, inputs, cases=cases, backward=True).raise_if_rejected()
+
+
+def test_a_soft_cap_of_small_values_is_no_update():
+    def inputs():
+        return 0.1 * torch.randn(4096)
+
+    judged(
+        lambda x: 50 * (2 * (x / 25).sigmoid() - 1), lambda x: 50 * (x / 50).tanh(), inputs
+    ).raise_if_rejected()
+
+
+class Folded(torch.nn.Module):
+    def __init__(self, num_features):
+        super().__init__()
+        self.register_buffer("rstd", (torch.ones(num_features) + 1e-5).rsqrt())
+
+    def forward(self, x):
+        return x * self.rstd
+
+
+def test_a_buffer_of_ones_is_not_taken_for_a_variance():
+    def inputs(num_features, dtype):
+        return torch.randn(32, num_features, dtype=dtype)
+
+    class Norm(torch.nn.BatchNorm1d):
+        def __init__(self, num_features):
+            super().__init__(num_features, affine=False)
+            self.eval()
+
+    cases = {"num_features": 64, "dtype": torch.bfloat16}
+    judged(Folded, Norm, inputs, cases=cases).raise_if_rejected()
+    judged(Folded(64).bfloat16(), Norm(64).bfloat16(), inputs, cases=cases).raise_if_rejected()
+
+
+@pytest.mark.gpu
+def test_a_trial_that_ends_the_judges_context_is_left_out():
+    def inputs(classes):
+        return torch.randn(64, classes), torch.randint(1000, (64,))
+
+    loss = torch.nn.functional.cross_entropy
+    run = check(loss, loss, inputs, Options(mode="test"), cases={"classes": 1024}, skip=["huge"])
+    assert run.verdict == "accepted" and "fails on the GPU" in "".join(run.notes), run.message

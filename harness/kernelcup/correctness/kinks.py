@@ -11,6 +11,8 @@ from kernelcup.correctness.exact import SHAKES, Question
 NUDGE = 2**-17
 # A smaller move, as a share of the gradient's size, is within the tolerance of fp32.
 LEAST_JUMP = 1e-4
+# Two moves that differ by less than this share of the jump are the same move.
+ALIKE = 1 / 32
 
 
 def across_kinks(question: Question, got: Parts, right: Parts) -> Iterator[Parts]:
@@ -30,7 +32,8 @@ def across_kinks(question: Question, got: Parts, right: Parts) -> Iterator[Parts
             if gap(moves[0], -moves[1]).worst > (least := LEAST_JUMP * size_of(right[name])):
                 # The two nudges share an element's kinks between them, and a kernel may cross them all.
                 jump = 2 * torch.maximum(*map(torch.abs, moves)).nan_to_num_(0.0, 0.0)
-                jump.masked_fill_(jump <= least, 0)
+                # Both nudges leave an equality, such as a label's with -100, alike. No rounding does.
+                jump.masked_fill_((jump <= least) | ((moves[0] - moves[1]).abs() < ALIKE * jump), 0)
                 reach[name], has_jumped = torch.maximum(jump, reach.get(name, jump)), True
         if has_jumped:
             yield {name: got[name].clamp(right[name] - far, right[name] + far) for name, far in reach.items()}

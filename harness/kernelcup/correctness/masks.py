@@ -11,8 +11,8 @@ from kernelcup.correctness.answers import gap, is_wide_float, pieces
 LEAST_NEGATIVE, LEAST_POSITIVE = 900, 30_000
 # Masks that are added up lie within the first factor of each other, and the rest lie beyond the second.
 SPREAD, DISTANCE = 4, 32
-# Fewer elements may all be small by chance.
-LEAST_UNMASKED = 8
+# Fewer elements may all be small by chance, or all be huge, as quotients are.
+LEAST_ON_EACH_SIDE = 8
 
 
 def mask_threshold(part: torch.Tensor) -> float:
@@ -25,10 +25,12 @@ def mask_threshold(part: torch.Tensor) -> float:
     while peak >= LEAST_NEGATIVE and (rest := _peak_below(part, peak / SPREAD)) <= peak / DISTANCE:
         unmasked_count = sum(int((piece.abs() < peak / SPREAD).sum()) for (piece,) in pieces(part))
         is_negative = any((piece == -peak).any() for (piece,) in pieces(part))
-        if unmasked_count < LEAST_UNMASKED or not (is_negative or peak >= LEAST_POSITIVE):
+        if unmasked_count < LEAST_ON_EACH_SIDE or not (is_negative or peak >= LEAST_POSITIVE):
             break
-        # It lies well inside the gap, so that the same elements reach it at any precision.
-        threshold, peak = peak / math.sqrt(SPREAD * DISTANCE), rest
+        if part.numel() - unmasked_count >= LEAST_ON_EACH_SIDE:
+            # It lies well inside the gap, so that the same elements reach it at any precision.
+            threshold = peak / math.sqrt(SPREAD * DISTANCE)
+        peak = rest
     return threshold
 
 

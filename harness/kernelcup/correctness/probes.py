@@ -16,7 +16,7 @@ STEPS = 8
 
 
 class UnfitProbe(Exception):
-    """The task's own reference cannot take this probe, whose name is the argument."""
+    """The task's own reference cannot take this probe or trial, whose name is the argument."""
 
 
 class Probe(NamedTuple):

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from kernelcup.correctness.probes import UnfitProbe
+from kernelcup.cuda.driver import DriverError
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.judge import capacity
 from kernelcup.judge.candidate import Candidate, Refusal
@@ -173,12 +175,26 @@ class JobRun:
         """Each entry takes a trial by itself, since one may decline it and the other not."""
         for candidate in self._candidates:
             if not candidate.result.settles(case):
-                with self._going_on(case):
+                with self._going_on(case), self._outliving(case):
                     candidate.begin_case()
                     # The two calls differ in the poison around their inputs.
                     candidate.call(case)
                     candidate.call(case)
                     candidate.record_untimed(case)
+
+    @contextlib.contextmanager
+    def _outliving(self, trial: Case) -> Iterator[None]:
+        """A reference that fails on the GPU ends this context. A new judge then leaves the trial out."""
+        if str(trial) in self._job.unfit_probes:
+            raise Rejection(Cause.DECLINED, "`inputs` or the reference fails on the GPU.")
+        try:
+            yield
+        except Rejection:
+            try:
+                self._resources.memory.synchronize()
+            except DriverError:
+                raise UnfitProbe(str(trial)) from None
+            raise
 
     @contextlib.contextmanager
     def _going_on(self, case: Case) -> Iterator[None]:

@@ -57,7 +57,7 @@ class Job(Message, frozen=True, kw_only=True):
     precedes_baseline: bool = False
     """If its entry passes, the baseline's job will follow, with the same seed."""
     unfit_probes: frozenset[str] = frozenset()
-    """The task's reference is known to fail on these."""
+    """The task's reference is known to fail on these probes and trials."""
 
     @property
     def is_scored(self) -> bool:

@@ -158,14 +158,16 @@ class FunctionProblem:
 
         with contextlib.ExitStack() as stack:
             # Poison makes empty buffers equal. Torch 2.9 raises if the judge is already filling them.
-            with contextlib.suppress(RuntimeError):
-                stack.enter_context(watching_allocations(torch.device(device()), poison))
+            for place in {"cpu", device()}:
+                with contextlib.suppress(RuntimeError):
+                    stack.enter_context(watching_allocations(torch.device(place), poison))
             first, second = draw(), draw()
             # The first draw may have filled a cache, and spent random numbers on that.
             if not _are_alike(first, second) and not _are_alike(first := draw(), second):
                 raise BrokenReference(
                     "`inputs` gives different values for one seed. If it has a generator of its own, give "
-                    "it the argument `seed` and seed the generator with that. Or use torch's default one"
+                    "it the argument `seed` and seed the generator with that. Leave a buffer empty only with "
+                    "`torch.empty`"
                 )
         kept = (name for name, t in first.tensors.items() if t.data_ptr() == second.tensors[name].data_ptr())
         return Plan({}, kept=tuple(kept))
@@ -270,6 +272,9 @@ class FunctionProblem:
 
     def _parameter(self, name: str) -> torch.Tensor:
         tensor = self._reference.original(name)
+        # A class is matched in the worker, so nothing here knows whether it would get such noise too.
+        if is_statistic(name) and self._reference.marks:
+            return tensor.clone()
         if is_wide_float(tensor.dtype) and tensor.numel() > 1 and bool(tensor.amin() == tensor.amax()):
             noise = PARAMETER_NOISE * torch.randn_like(tensor)
             return tensor * noise.exp() if VARIANCE in name else tensor + noise

@@ -45,7 +45,10 @@ def counterparts(marks: dict[str, Mark], parameters: Tensors, buffers: Tensors) 
     named = with_statistics(parameters, buffers)
     found = {name: named[name] for name in marks if name in named and named[name].shape == marks[name].shape}
     for name, mark in marks.items():
-        for tensor in () if name in found else (buffers if is_statistic(name) else parameters).values():
+        # Untrained statistics are ones and zeros, as many a buffer of another meaning is.
+        if name in found or (is_statistic(name) and len(set(mark.values)) == 1):
+            continue
+        for tensor in (buffers if is_statistic(name) else parameters).values():
             is_free = tensor.shape == mark.shape and not any(tensor is other for other in found.values())
             if is_free and Mark.of(tensor, mark.dtype) == mark:
                 found[name] = tensor

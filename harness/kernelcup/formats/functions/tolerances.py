@@ -24,6 +24,8 @@ from kernelcup.formats.functions.calls import INCOMING, Call
 
 # With fewer elements, the RMS error is hardly steadier than one element's.
 MANY_ELEMENTS = 1000
+# Nor is it steadier where one element makes up more than this share of the sum of squares.
+MOST_SHARE_OF_ONE = 1 / 16
 
 
 class Precision(NamedTuple):
@@ -49,9 +51,11 @@ ONE_STEP = Tolerance(0.0, 1.0)
 NARROWER = {1e-3: "fp16 or TF32, which is the default of `tl.dot`", 1e-2: "bf16"}
 # An element that lies near an input's may err by this many epsilons, and by a share of their distance. For a
 # step in place, such as an optimiser's, that share lies below a usual weight decay. Any other answer may lie
-# near an input by chance, as a soft cap's does, and need only be told from it.
+# near an input by chance, and need only be told from it.
 UPDATE_EPSILONS = 16
 SHARE_OF_A_STEP = 1 / 250
+# Rounding may flip the sign that Lion steps by, in one element and in this share of the others.
+SHARE_OF_FLIPS = 1e-5
 
 
 def compare(call: Call, got: Any, expected: Named) -> Match:
@@ -80,8 +84,12 @@ def _as_updates(
     element = _precision(call, right).element
     rounding = min(UPDATE_EPSILONS * torch.finfo(right.dtype).eps, element)
     alike = {n: t for n, t in call.tensors.items() if t.shape == right.shape and is_wide_float(t.dtype)}
+    # An update takes a second tensor. A function of one, such as a soft cap, merely resembles its input.
+    if sum(not source.startswith(INCOMING) for source in alike) < 2:
+        return
+    flips = SHARE_OF_FLIPS + 1 / right.numel() if right.numel() >= MANY_ELEMENTS else 0.0
     for source, before in alike.items():
-        is_step = source in call.written and sum(not other.startswith(INCOMING) for other in alike) > 1
+        is_step = source in call.written
         # Most answers are within rounding, and need not pay for a closer look.
         if not is_step and used * element <= rounding:
             continue
@@ -91,7 +99,7 @@ def _as_updates(
         if noise < update.worst < peak:
             allowed = SHARE_OF_A_STEP * update.rms if is_step else MOST_OF_THE_WAY * update.worst
             atol = max(allowed, element * update.worst) + noise + _least_step(right)
-            match = match_tensors(part, right, Tolerance(rounding, atol), name=name)
+            match = match_tensors(part, right, Tolerance(rounding, atol, share_required=1 - flips), name=name)
             reason = f"The answer is within {update.worst:.3g} of {source}, and the tolerance follows that.\n"
             yield Match(match.passed, reason + match.message, match.accuracy, mismatch=match.mismatch)
 
@@ -114,13 +122,18 @@ def _within_precision(call: Call, got: Any, expected: Named, usual_sizes: dict[s
             return near
     for name, error in gaps.items():
         allowed = precisions[name].rms * sizes[name] + _least_step(rights[name])
-        if rights[name].numel() >= MANY_ELEMENTS and error.rms > allowed:
+        if error.rms > allowed and _has_steady_rms(rights[name], sizes[name]):
             message = (
                 f"The RMS error of {name} is {error.rms:.3g}, where its size is {sizes[name]:.3g} and "
                 f"{allowed:.3g} is allowed. Look for a sum that is accumulated in too narrow a type."
             )
             return Match(False, message, replace(accuracy, tolerance_used=error.rms / allowed))
     return Match(True, accuracy=accuracy)
+
+
+def _has_steady_rms(right: torch.Tensor, size: float) -> bool:
+    is_dominated = size * math.sqrt(MOST_SHARE_OF_ONE * right.numel()) < _peak(right) < math.inf
+    return right.numel() >= MANY_ELEMENTS and not is_dominated
 
 
 def _precision(call: Call, right: torch.Tensor) -> Precision:
