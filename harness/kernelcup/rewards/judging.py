@@ -7,10 +7,13 @@ from concurrent.futures import Future
 
 from kernelcup.api import Judge
 from kernelcup.model.errors import InputError
-from kernelcup.model.run import Run
+from kernelcup.model.options import Options
+from kernelcup.model.run import Mode, Run
 
 SERVER_VARIABLE = "KERNELCUP_SERVER"
 SETTINGS_KEY = "kernelbench_settings"
+# A reward breaks no tie on a board, and so needs fewer samples.
+UNRANKED = Options(mode=Mode.QUICK)
 
 
 def submit(server: str | None, reply: str, reference: object, details: object) -> Future[Run]:
@@ -22,7 +25,7 @@ def submit(server: str | None, reply: str, reference: object, details: object) -
     if not (address := server or os.environ.get(SERVER_VARIABLE)):
         raise InputError(f"Set ${SERVER_VARIABLE} to the address of `kernelcup serve --evaluate`.")
     settings = details.get(SETTINGS_KEY) if isinstance(details, Mapping) else None
-    return _judge_at(address).submit(reply, reference=reference, settings=settings or "")
+    return _judge_at(address).submit(reply, UNRANKED, reference=reference, settings=settings or "")
 
 
 @functools.cache

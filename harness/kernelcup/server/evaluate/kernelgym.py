@@ -57,7 +57,7 @@ class Request(Struct, frozen=True, kw_only=True):
     def mode(self) -> Mode:
         """On a GPU it takes a timed run to find a decoy."""
         is_timed = self.finds_decoys or _is_on(self.run_performance, self.measure_performance)
-        return Mode.LEADERBOARD if is_timed else Mode.TEST
+        return Mode.QUICK if is_timed else Mode.TEST
 
     def submission(self) -> Submission:
         """The classes may have other names than KernelBench's, and then get those too."""
