@@ -184,7 +184,8 @@ def test_rounding_may_flip_the_sign_of_one_step():
 
 def test_a_quotient_with_one_huge_element_is_neither_masked_nor_held_to_an_rms():
     def inputs(draw):
-        return torch.randn(2, 4096, dtype=torch.bfloat16).unbind()
+        # Torch 2.9 draws bf16 so coarsely that it would divide zero by zero.
+        return torch.randn(2, 4096).bfloat16().unbind()
 
     cases = {"draw": list("abcdefghijkl")}
     judged(lambda a, b: a * b.reciprocal(), torch.div, inputs, cases=cases, backward=True).raise_if_rejected()
