@@ -6,10 +6,18 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from kernelcup import Judge, Options
-from kernelcup.runner.crews import Crew
+from kernelcup.formats.kernelbench.problems import read_reference
+from kernelcup.judge.clock import clocked_call
+from kernelcup.judge.transfer import Transfer
+from kernelcup.model.options import Limits
+from kernelcup.model.submission import Reference
+from kernelcup.protocol.worker_client import WorkerClient
+from kernelcup.runner.crews import Crew, Lineup
 from kernelcup.runner.judges import JudgeProcess
+from kernelcup.tensors.memory import HostMemory
 from reward_support import FALLBACK, PROBLEM
 from support import BLEND, PLAIN, sleeper, wait_until
 
@@ -155,6 +163,17 @@ def test_a_rehearsal_leaves_no_trace_in_a_model_that_keeps_state(eager):
     )
     run = eager.run("ModelNew = Model  # entry", reference=counting)
     assert run.verdict == "accepted" and run.speedup
+
+
+def test_a_rehearsed_worker_still_echoes_so_that_its_job_can_calibrate(eager):
+    (queue,), task = eager.pool._queues.values(), read_reference(Reference(PROBLEM))
+    with contextlib.closing(Crew(queue.launcher, Lineup(task, [task.baseline], {}, Limits(), False))) as crew:
+        crew.start(rehearsal_seed=1)
+        crew.await_start(check=lambda: None)
+        worker = WorkerClient(crew.workers[0].process.connection, 60, 60, lambda building: None)
+        sent = torch.arange(8, dtype=torch.uint8), 3
+        _, echoed = clocked_call(Transfer(worker, HostMemory(), lambda: None), sent)
+        assert echoed.tolist() == [0, 1, 2]
 
 
 def test_a_callers_baseline_ends_before_another_task_is_judged(eager):

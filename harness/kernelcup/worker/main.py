@@ -77,7 +77,7 @@ class Worker:
         self._memory = open_memory(start.on_gpu)
         self._boxes: dict[calls.Box, torch.Tensor] = {}
         self._kernel: Kernel = _echo
-        self._loaded: calls.Load | None = None
+        self._latest: tuple[calls.Load, Kernel] | None = None
         self._observer = Observer(self._memory, sources, channel.send)
         self._trace: list[Activity] = []
         self._kept: object = None
@@ -113,7 +113,7 @@ class Worker:
             case calls.Map():
                 self._map(request)
             case calls.Load():
-                self._load(request)
+                self._kernel = self._loaded(request)
                 self._channel.send(calls.Loaded())
             case calls.Rehearse():
                 self._rehearse(request.load)
@@ -147,21 +147,23 @@ class Worker:
         self._boxes[request.box] = self._memory.map(descriptor, request.nbytes)
         os.close(descriptor)
 
-    def _load(self, request: calls.Load) -> None:
-        if self._loaded is None:
+    def _loaded(self, request: calls.Load) -> Kernel:
+        if self._latest is None:
             _install(request, self._task_folder, self._sources, self._channel, self._observer.on_built)
             self._observer.install_stand_ins(self.is_debugged)
         # A baseline that was rehearsed during another run has that run's weights.
-        if self._loaded != request:
-            self._kernel = load_kernel(
+        if self._latest is None or self._latest[0] != request:
+            kernel = load_kernel(
                 request.entry, self._sources, can_build_cuda=self._on_gpu, model_seed=request.model_seed
             )
             self._memory.synchronize()
-            self._loaded = request
+            self._latest = request, kernel
+        return self._latest[1]
 
     def _rehearse(self, load: calls.Load) -> None:
+        """The worker goes on echoing until `Load`, since its job may have to calibrate first."""
         with self._memory.limited_to(REHEARSAL_SHARE):
-            self._load(load)
+            self._loaded(load)
             adapter: Any = task_adapter()
             adapter.rehearse(self._memory.device.type)
         self._channel.send(calls.Loaded())
