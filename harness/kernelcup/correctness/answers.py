@@ -114,9 +114,9 @@ def gap(one: torch.Tensor, other: torch.Tensor) -> Gap:
         else:
             first, second = _workable(first), _workable(second)
             difference = first - second
-        if not math.isfinite(largest := _largest(difference)):
+        if not math.isfinite(largest := peak_of(difference)):
             # Equal infinities are no error.
-            largest = _largest(difference := difference.masked_fill_(first == second, 0))
+            largest = peak_of(difference := difference.masked_fill_(first == second, 0))
         if not math.isfinite(largest):
             return Gap(math.inf, math.inf)
         squares += _sum_of_squares(difference, largest)
@@ -129,8 +129,13 @@ def size_of(part: torch.Tensor) -> float:
     if is_integral(part):
         return 1.0
     finite = (_workable(piece).nan_to_num(0.0, 0.0, 0.0) for (piece,) in pieces(part))
-    squares = sum(_sum_of_squares(piece, _largest(piece)) for piece in finite)
+    squares = sum(_sum_of_squares(piece, peak_of(piece)) for piece in finite)
     return math.sqrt(squares / max(part.numel(), 1))
+
+
+def peak_of(part: torch.Tensor) -> float:
+    """The largest magnitude among floats. Torch cannot reduce those of one byte as they are."""
+    return float(torch.linalg.vector_norm(part.float() if part.itemsize == 1 else part, math.inf))
 
 
 def quantised_size(part: torch.Tensor) -> float:
@@ -140,7 +145,7 @@ def quantised_size(part: torch.Tensor) -> float:
 
 
 def is_finite(part: torch.Tensor) -> bool:
-    return is_integral(part) or all(math.isfinite(_largest(_workable(piece))) for (piece,) in pieces(part))
+    return is_integral(part) or all(math.isfinite(peak_of(_workable(piece))) for (piece,) in pieces(part))
 
 
 def sample(part: torch.Tensor) -> torch.Tensor:
@@ -159,7 +164,3 @@ def _sum_of_squares(scratch: torch.Tensor, largest: float) -> float:
 
 def _workable(piece: torch.Tensor) -> torch.Tensor:
     return piece if piece.dtype is torch.float64 or piece.is_complex() else piece.float()
-
-
-def _largest(piece: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(piece, math.inf))

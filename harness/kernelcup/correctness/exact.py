@@ -121,7 +121,7 @@ class Question:
         """It is rounded to the expected dtypes, and empty where the reference cannot run in fp64 or fit."""
         nbytes = sum(tensor.nbytes for tensor in [*flatten_inputs(self.data)[1], *self.parts.values()])
         fits = nbytes <= MOST_SHARE_OF_MEMORY * total_bytes(self.subject.device)
-        return self._attempt(_WideOperands(), _InFp64(), change=_widened_inputs) if fits else {}
+        return self._attempt_in_fp64() if fits else {}
 
     @cached_property
     def credible_fp64(self) -> Parts:
@@ -175,13 +175,14 @@ class Question:
     def nudged(self, seed: int, share: float) -> Parts:
         """The answer if each input moves up or down by this share. Narrow inputs can do so only in fp64."""
         shake = partial(_shaken, seed, share)
-        if not self.credible_fp64:
-            return self._attempt(change=shake)
-        return self._attempt(_WideOperands(), _InFp64(), change=lambda data: shake(_widened_inputs(data)))
+        return self._attempt_in_fp64(shake) if self.credible_fp64 else self._attempt(change=shake)
 
     @cached_property
     def _in_bf16(self) -> Parts:
         return self._attempt(torch.autocast(self.subject.device.type, torch.bfloat16))
+
+    def _attempt_in_fp64(self, change: Change = lambda data: data) -> Parts:
+        return self._attempt(_WideOperands(), _InFp64(), change=lambda data: change(_widened_inputs(data)))
 
     def _attempt(self, *within: Setting, change: Change = lambda data: data) -> Parts:
         """A reference owes no answer at another precision, so an error only means that it has none."""

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from kernelcup.correctness.answers import gap, is_wide_float, pieces
+from kernelcup.correctness.answers import gap, is_wide_float, peak_of, pieces
 
 # Beside lesser values the small ones may be left by cancellation, and so rightly err by a share of the large.
 # Such values are mostly positive, like an identity's ones or the first term of a Fourier transform.
@@ -20,7 +20,7 @@ def mask_threshold(part: torch.Tensor) -> float:
     threshold = math.inf
     if not (is_wide_float(part.dtype) and part.numel()):
         return threshold
-    peak = float(torch.linalg.vector_norm(part, math.inf))
+    peak = peak_of(part)
     peak = peak if math.isfinite(peak) else _peak_below(part, math.inf)
     while peak >= LEAST_NEGATIVE and (rest := _peak_below(part, peak / SPREAD)) <= peak / DISTANCE:
         unmasked_count = sum(int((piece.abs() < peak / SPREAD).sum()) for (piece,) in pieces(part))

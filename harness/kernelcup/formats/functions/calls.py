@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from kernelcup.correctness.answers import WHOLE, Named, is_wide_float, items_of, leaves_of, parts_of
 from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
-from kernelcup.formats.functions.parameters import Mark, counterparts, is_statistic, with_statistics
-from kernelcup.formats.functions.parameters import Tensors as Tensors
+from kernelcup.formats.functions.parameters import Mark, Tensors, counterparts, is_statistic, with_statistics
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Params
 from kernelcup.tensors.inputs import set_seed
@@ -69,10 +68,14 @@ class Call:
     repetition: Repetition | None = None
 
     @property
+    def inputs(self) -> Tensors:
+        """The tensors that are no parameters."""
+        return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(PARAMETER)}
+
+    @property
     def without_parameters(self) -> object:
         """What a probe may change."""
-        tensors = [tensor for name, tensor in self.tensors.items() if not name.startswith(PARAMETER)]
-        return self.arguments, self.keywords, tensors
+        return self.arguments, self.keywords, self.inputs
 
 
 class Subject:

@@ -28,7 +28,7 @@ from kernelcup.diagnosis.exceptions import explain_task_error
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.formats.functions import calls, cases, trials
 from kernelcup.formats.functions.calls import INCOMING, PARAMETER, Answer, Call, Slot, answer_to, device
-from kernelcup.formats.functions.parameters import VARIANCE, is_statistic
+from kernelcup.formats.functions.parameters import VARIANCE, Tensors, is_statistic
 from kernelcup.formats.functions.tolerances import compare
 from kernelcup.model.errors import suggestion
 from kernelcup.model.failure import Cause, Rejection
@@ -94,18 +94,16 @@ class FunctionProblem:
                 continue
             # The reference may write only for some values, which the plan did not meet.
             part = calls.written_name(name)
-            right = self.ref_kernel(replace(before, written=(name,), overwritable=tuple(before.tensors))).get(
-                part
-            )
+            writing = replace(before, written=(name,), overwritable=tuple(before.tensors))
+            right = self.ref_kernel(writing).get(part)
             if right is None or are_equal(tensor, right):
                 message = (
                     f"It changes {name}, which the reference leaves alone. If it is meant to, say so with "
                     f"`in_place=[{_argument_of(name)!r}]`."
                 )
                 return Match(False, message, cause=Cause.CHANGED_INPUT)
-            if not (
-                match := compare(before, Named({part: after.tensors[name]}), Named({part: right}))
-            ).passed:
+            match = compare(before, Named({part: after.tensors[name]}), Named({part: right}))
+            if not match.passed:
                 return match
         return Match(True)
 
@@ -244,7 +242,7 @@ class FunctionProblem:
         return {key: given.get((key, repr(value)), _typed(key, value)) for key, value in case.items()}
 
     def _as_call(self, drawn: Any, case: Params) -> Call:
-        tensors: calls.Tensors = {}
+        tensors: Tensors = {}
         trainable = [name for name in self._reference.parameters if name not in self._reference.frozen]
 
         def slotted(name: str, argument: Any) -> Any:

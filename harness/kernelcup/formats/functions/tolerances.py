@@ -14,6 +14,7 @@ from kernelcup.correctness.answers import (
     is_wide_float,
     paired,
     parts_of,
+    peak_of,
     quantised_size,
     size_of,
 )
@@ -93,7 +94,7 @@ def _as_updates(
         # Most answers are within rounding, and need not pay for a closer look.
         if not is_step and used * element <= rounding:
             continue
-        update, peak = gap(right, before), _peak(right)
+        update, peak = gap(right, before), peak_of(right)
         # A round trip, such as a transform and its inverse, differs from its input by rounding alone.
         noise = 0.0 if is_step else rounding * peak
         if noise < update.worst < peak:
@@ -132,7 +133,7 @@ def _within_precision(call: Call, got: Any, expected: Named, usual_sizes: dict[s
 
 
 def _has_steady_rms(right: torch.Tensor, size: float) -> bool:
-    is_dominated = size * math.sqrt(MOST_SHARE_OF_ONE * right.numel()) < _peak(right) < math.inf
+    is_dominated = size * math.sqrt(MOST_SHARE_OF_ONE * right.numel()) < peak_of(right) < math.inf
     return right.numel() >= MANY_ELEMENTS and not is_dominated
 
 
@@ -157,13 +158,9 @@ def _tolerance(right: torch.Tensor, size: float, precision: Precision) -> Tolera
         return Tolerance(0.0, 0.0, same_dtype=True)
     # An element near zero errs as much as its large neighbours do. In an answer with a few large rows, such
     # as causal attention's, that is well above the RMS.
-    peak = _peak(right)
+    peak = peak_of(right)
     scale = math.sqrt(size * peak) if size < peak < math.inf else size
     return Tolerance(precision.element, precision.element * scale + _least_step(right), same_dtype=True)
-
-
-def _peak(right: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(right.float() if right.itemsize == 1 else right, math.inf))
 
 
 def _least_step(right: torch.Tensor) -> float:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from kernelcup.correctness.answers import Named, Parts, gap, is_integral, is_wide_float, parts_of, size_of
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.formats.functions import calls
-from kernelcup.formats.functions.calls import INCOMING, PARAMETER, Answer, Call, Repetition, Tensors, repeated
+from kernelcup.formats.functions.calls import INCOMING, Answer, Call, Repetition, repeated
 from kernelcup.formats.functions.cases import LEAST_SIZE, TRANSPOSED, odd_size
 from kernelcup.model.failure import Cause, Rejection
 
@@ -24,13 +24,13 @@ MOST_DEVIATION = 0.01
 def strided(call: Call, layout: str) -> Call:
     """The same values, in memory with gaps. Parameters stay, since no model holds strided ones."""
     spread = _transposed if layout == TRANSPOSED else _rows_apart
-    changed = {name: spread(tensor) for name, tensor in _without_parameters(call).items() if tensor.dim()}
+    changed = {name: spread(tensor) for name, tensor in call.inputs.items() if tensor.dim()}
     return replace(call, tensors=call.tensors | changed, is_strided=True)
 
 
 def trimmed(call: Call) -> Call:
     """For inputs whose sizes are no keys of the case. Each axis of an even length is cut to an odd one."""
-    inputs = _without_parameters(call)
+    inputs = call.inputs
     if not all(tensor.is_floating_point() for tensor in inputs.values()) or _may_be_sizes(call):
         raise Rejection(Cause.DECLINED, "No size is a key of `cases`, and an integer may depend on one.")
     fixed = {size for name, tensor in call.tensors.items() if name not in inputs for size in tensor.shape}
@@ -69,7 +69,7 @@ def repetition_for(call: Call, reference: Callable[[Call], Answer]) -> Repetitio
 
 def _batch_guesses(call: Call) -> Iterator[tuple[str, ...]]:
     """The inputs that may share the first one's first axis. A square weight has it only by chance."""
-    inputs = {n: t for n, t in _without_parameters(call).items() if t.dim() and not n.startswith(INCOMING)}
+    inputs = {n: t for n, t in call.inputs.items() if t.dim() and not n.startswith(INCOMING)}
     for first in list(inputs.values())[:2]:
         if not first.numel() or {len(first), first.numel()} & _may_be_sizes(call):
             continue
@@ -128,10 +128,6 @@ def _has_unit_rows(tensor: torch.Tensor) -> bool:
 def _may_be_sizes(call: Call) -> set[int]:
     numbers = tree_leaves((call.arguments, call.keywords))
     return {number for number in numbers if type(number) is int and number >= LEAST_SIZE}
-
-
-def _without_parameters(call: Call) -> Tensors:
-    return {name: tensor for name, tensor in call.tensors.items() if not name.startswith(PARAMETER)}
 
 
 def _rows_apart(tensor: torch.Tensor, gap_elements: int = GAP_ELEMENTS) -> torch.Tensor:
