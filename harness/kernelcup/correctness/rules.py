@@ -65,6 +65,8 @@ def judge_output(question: Question, survey: Survey, output: object) -> Match:
     got, tolerance = question.arranged(output), question.subject.tolerance
     if question.draw.probe:
         match = same_function(question, got)
+        if tolerance and not match.passed:
+            _require_one_answer(question, tolerance, match)
     elif tolerance is None:
         match = question.subject.check(question.data, output)
     else:
@@ -161,11 +163,11 @@ def _excused(part: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) -> 
 
 
 def _require_one_answer(question: Question, tolerance: ToleranceCheck, miss: Match) -> None:
-    """Before an entry is called wrong, the reference must agree with itself."""
+    """Before an entry is called wrong, the reference must agree with itself on the task's own inputs."""
     reference = question.subject.spare_reference()
 
     def sampled_answer(seed: int) -> Any:
-        data = question.subject.generate(question.draw)
+        data = question.subject.generate(question.draw._replace(probe=None))
         set_seed(seed)
         answer = question.arranged(reference(data))
         return question.answer_with({name: sample(part).clone() for name, part in parts_of(answer).items()})

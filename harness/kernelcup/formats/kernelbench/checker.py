@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import UninitializedBuffer, is_lazy
 from torch.utils._pytree import tree_map_only
 
 from kernelcup.correctness.match import Tolerance, ToleranceCheck, match_outputs
@@ -29,6 +30,33 @@ MOST_SPARE_BYTES = 1 << 30
 MOST_REHEARSED_BYTES = 512 << 20
 
 
+class BuiltModel:
+    """Either side's model, as a kernel. It may create weights in its first call, as well as before it."""
+
+    def __init__(self, model: Any, seed: int) -> None:
+        self._model = model
+        self._next_draws: tuple[int, torch.Tensor] | None = seed, torch.get_rng_state()
+
+    def __call__(self, data: Inputs) -> Any:
+        if self._next_draws:
+            # The draws go on where the constructor's ended, since the other side may make them all there.
+            (seed, state), self._next_draws = self._next_draws, None
+            set_seed(seed)
+            torch.set_rng_state(state)
+        with torch.no_grad():
+            return self._model(*data)
+
+    def copy(self) -> "BuiltModel":
+        # Torch cannot copy a lazy norm's statistics before they exist.
+        buffers = self._model.buffers() if isinstance(self._model, torch.nn.Module) else ()
+        lazy = {id(buffer): UninitializedBuffer() for buffer in buffers if is_lazy(buffer)}
+        return copy.deepcopy(self, lazy)
+
+    def weights(self) -> list[tuple[str, torch.Tensor]]:
+        named = self._model.named_parameters() if isinstance(self._model, torch.nn.Module) else ()
+        return [(name, weight.detach()) for name, weight in named if not is_lazy(weight)]
+
+
 class ModelProblem:
     def __init__(self, reference_file: str) -> None:
         settings_file = Path(reference_file).with_name(SETTINGS_FILE)
@@ -39,12 +67,12 @@ class ModelProblem:
         torch.backends.cudnn.allow_tf32 = settings.tf32 != "off"
         self._module = importlib.import_module(PROBLEM_MODULE)
         self._seed, self._device = 0, "cpu"
-        self._model: Any = None
-        self._unused: Any = None
+        self._model: BuiltModel | None = None
+        self._unused: BuiltModel | None = None
         self.check_implementation = ToleranceCheck(
             self.ref_kernel,
             lambda data, got, expected: match_outputs(got, expected, tolerance),
-            spare_reference=lambda: _as_kernel(copy.deepcopy(self._built())),
+            spare_reference=lambda: self._built().copy(),
             advice_on_noise=" (`@mode=eval` turns dropout off)" if settings.mode == "train" else "",
         )
 
@@ -59,25 +87,26 @@ class ModelProblem:
         if not callable(model_class := getattr(module, "ModelNew", None)):
             return None
         self._model = self._build(model_class, seed, device)
-        return _as_kernel(self._model)
+        return self._model
 
     def rehearse(self, device: str) -> None:
         """A first call loads the libraries' kernels. It is a copy's, since a model may keep state."""
         data = self.generate_input(device)
         if sum(getattr(value, "nbytes", 0) for value in data) <= MOST_REHEARSED_BYTES:
-            _as_kernel(copy.deepcopy(self._model))(data)
+            self._built().copy()(data)
 
     def inputs_without_memory(self) -> Inputs:
         return self.generate_input(device="meta")
 
     def weight_sums(self) -> list[tuple[int, float]]:
         """The size and the sum of each of the model's weights, which no renaming or transposing changes."""
-        return [(weight.numel(), weight.sum(dtype=torch.float32).item()) for _, weight in self._weights()]
+        weights = self._built().weights()
+        return [(weight.numel(), weight.sum(dtype=torch.float32).item()) for _, weight in weights]
 
     def explain_weights(self, entry_sums: list[tuple[int, float]]) -> str:
         """Names the weights for which the entry has some of the same size, and none of the same sum."""
         differing = []
-        for (name, weight), (size, total) in zip(self._weights(), self.weight_sums(), strict=True):
+        for (name, weight), (size, total) in zip(self._built().weights(), self.weight_sums(), strict=True):
             misses = [abs(other - total) for other_size, other in entry_sums if other_size == size]
             if misses and min(misses) > WEIGHT_SUM_TOLERANCE * weight.norm(dtype=torch.float32).item():
                 differing.append(f"`{name}`")
@@ -89,11 +118,7 @@ class ModelProblem:
             "initialise them in the same way on the CPU, and draw no other random numbers before them."
         )
 
-    def _weights(self) -> list[tuple[str, torch.Tensor]]:
-        named = self._model.named_parameters() if isinstance(self._model, torch.nn.Module) else ()
-        return [(name, weight.detach()) for name, weight in named if not torch.nn.parameter.is_lazy(weight)]
-
-    def _build(self, model_class: Callable[..., Any], seed: int, device: str) -> Any:
+    def _build(self, model_class: Callable[..., Any], seed: int, device: str) -> BuiltModel:
         """The seed alone makes two models' weights equal. They are drawn on the CPU, as KernelBench's are:
         on a GPU the same draws give other numbers once a solution splits them up differently.
         """
@@ -102,13 +127,12 @@ class ModelProblem:
             arguments, keywords = _split_arguments(self._placed(self._module.get_init_inputs(), device))
             set_seed(seed)
             model = model_class(*arguments, **keywords).to(device=device, dtype=self._dtype)
-        draws = torch.get_rng_state()
         for layer in model.modules() if isinstance(model, torch.nn.Module) else ():
             if isinstance(layer, LazyModuleMixin) and device != "meta":
-                vars(layer)["initialize_parameters"] = partial(_draw_late, layer, draws, device, self._dtype)
+                vars(layer)["initialize_parameters"] = partial(_draw_on_the_cpu, layer, device, self._dtype)
         if self._settings.mode == "eval":
             model.eval()
-        return model
+        return BuiltModel(model, seed)
 
     def begin_run(self, seed: int, device: str) -> None:
         """A run's baseline begins again with the same seed, and must meet a model that was never called."""
@@ -116,9 +140,9 @@ class ModelProblem:
             self._model, self._unused = self._unused, None
             return
         self._seed, self._device, self._model, self._unused = seed, device, None, None
-        self._built()
-        if sum(weight.nbytes for _, weight in self._weights()) <= MOST_SPARE_BYTES:
-            self._unused = copy.deepcopy(self._model)
+        model = self._built()
+        if sum(weight.nbytes for _, weight in model.weights()) <= MOST_SPARE_BYTES:
+            self._unused = model.copy()
 
     def end_run(self) -> None:
         """Frees the weights, since a judge stays warm while other tasks use the card."""
@@ -132,9 +156,9 @@ class ModelProblem:
         return self._placed(drawn, device)
 
     def ref_kernel(self, data: Inputs) -> Any:
-        return _as_kernel(self._built())(data)
+        return self._built()(data)
 
-    def _built(self) -> Any:
+    def _built(self) -> BuiltModel:
         if self._model is None:
             self._model = self._build(self._module.Model, self._seed, self._device)
         return self._model
@@ -146,15 +170,10 @@ class ModelProblem:
         return tuple(tree_map_only(torch.Tensor, place, list(values)))
 
 
-def _draw_late(
-    layer: Any, draws: torch.Tensor, device: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any
-) -> None:
-    """A lazy layer gets its weights in its first call. They go on from where its model's `draws` ended."""
+def _draw_on_the_cpu(layer: Any, device: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> None:
+    """A lazy layer gets its weights in its first call, by which time it has moved to the device."""
     del layer.initialize_parameters
-    with torch.random.fork_rng(devices=[]):
-        torch.set_rng_state(draws)
-        layer.to("cpu", torch.float32).initialize_parameters(*args, **kwargs)
-        draws.copy_(torch.get_rng_state())
+    layer.to("cpu", torch.float32).initialize_parameters(*args, **kwargs)
     layer.to(device, dtype)
 
 
@@ -164,11 +183,3 @@ def _split_arguments(given: Inputs) -> tuple[Inputs, dict[str, Any]]:
         case [[], dict(keywords)]:
             return (), keywords
     return given, {}
-
-
-def _as_kernel(model: Callable[..., Any]) -> Kernel:
-    def call(data: Inputs) -> Any:
-        with torch.no_grad():
-            return model(*data)
-
-    return call
