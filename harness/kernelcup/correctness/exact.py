@@ -24,7 +24,7 @@ from kernelcup.correctness.answers import (
 from kernelcup.correctness.dispatching import Interception
 from kernelcup.correctness.masks import error_below, unmasked
 from kernelcup.correctness.match import Match, Reference, ToleranceCheck
-from kernelcup.correctness.probes import UnfitProbe, measurements_in
+from kernelcup.correctness.probes import UnfitProbe, measurements_among
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.model.task import Params
 from kernelcup.tensors.inputs import flatten_inputs, restore_inputs, set_seed
@@ -219,7 +219,7 @@ def _magnitude(part: torch.Tensor) -> float:
 def _shaken(seed: int, share: float, data: Any) -> Any:
     set_seed(seed)
     # A module's parameters move too, since its inputs may be only indices.
-    for tensor in measurements_in(flatten_inputs(data)[1]):
+    for tensor in measurements_among(flatten_inputs(data)[1]):
         tensor.mul_(torch.randn_like(tensor).sign_().mul_(share).add_(1))
     return data
 

@@ -4,7 +4,8 @@ Each keeps zeros and symmetry, so a triangular matrix stays triangular and a sym
 axis whose halves are equal keeps them so.
 """
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,13 @@ STEPS = 8
 
 class UnfitProbe(Exception):
     """The task's own reference cannot take this probe or trial, whose name is the argument."""
+
+
+class HoldsParameters(ABC):
+    """Inputs that include a module's parameters. No probe changes those, since a module may prepack them."""
+
+    @abstractmethod
+    def without_parameters(self) -> object: ...
 
 
 class Probe(NamedTuple):
@@ -83,8 +91,12 @@ def apply_probe(name: str, data: object, seed: int) -> None:
 
 
 def measurements_in(data: object) -> list[torch.Tensor]:
-    """The inputs that a probe changes. Labels, masks and indices stay, even if they are stored as floats."""
-    # A function's call also holds a module's parameters, which the module may have packed in advance.
-    data = getattr(data, "without_parameters", data)
-    floats = (t.detach() for t in flatten_inputs(data)[1] if is_wide_float(t.dtype) and t.dim())
+    """The inputs that a probe changes."""
+    probed = data.without_parameters() if isinstance(data, HoldsParameters) else data
+    return measurements_among(flatten_inputs(probed)[1])
+
+
+def measurements_among(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Leaves out labels, masks and indices, even if they are stored as floats."""
+    floats = (tensor.detach() for tensor in tensors if is_wide_float(tensor.dtype) and tensor.dim())
     return [tensor for tensor in floats if not torch.equal(some := sample(tensor), some.round())]

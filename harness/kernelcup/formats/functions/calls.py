@@ -12,6 +12,7 @@ from torch.autograd.graph import _engine_run_backward
 from torch.utils._pytree import tree_map_only
 
 from kernelcup.correctness.answers import WHOLE, Named, is_wide_float, items_of, leaves_of, parts_of
+from kernelcup.correctness.probes import HoldsParameters
 from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
 from kernelcup.formats.functions.parameters import Mark, Tensors, counterparts, is_statistic, with_statistics
 from kernelcup.model.failure import Cause, Rejection
@@ -45,7 +46,7 @@ class Repetition(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class Call(HoldsParameters):
     case: Params
     """The plain values among the case's, from which a class of modules is built."""
     arguments: tuple[Any, ...]
@@ -72,9 +73,7 @@ class Call:
         """The tensors that are no parameters."""
         return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(PARAMETER)}
 
-    @property
     def without_parameters(self) -> object:
-        """What a probe may change."""
         return self.arguments, self.keywords, self.inputs
 
 
@@ -194,6 +193,10 @@ def gradient_name(name: str) -> str:
 
 def written_name(name: str) -> str:
     return f"{name} after the call"
+
+
+def argument_of(name: str) -> str:
+    return name.removeprefix(PARAMETER).partition("[")[0]
 
 
 def answer_to(
