@@ -156,7 +156,7 @@ def test_a_cancelled_entry_leaves_no_process(eager, events):
     wait_until(lambda: set(workers()) <= set(others))
 
 
-def test_a_rehearsal_leaves_no_trace_in_a_model_that_keeps_state(eager):
+def test_a_warm_up_leaves_no_trace_in_a_model_that_keeps_state(eager):
     counting = PROBLEM.replace(
         "        return x * 2 + 1",
         "        self.calls = getattr(self, 'calls', 0) + 1\n        return x * self.calls",
@@ -165,10 +165,10 @@ def test_a_rehearsal_leaves_no_trace_in_a_model_that_keeps_state(eager):
     assert run.verdict == "accepted" and run.speedup
 
 
-def test_a_rehearsed_worker_still_echoes_so_that_its_job_can_calibrate(eager):
+def test_a_warmed_up_worker_still_echoes_so_that_its_job_can_calibrate(eager):
     (queue,), task = eager.pool._queues.values(), read_reference(Reference(PROBLEM))
     with contextlib.closing(Crew(queue.launcher, Lineup(task, [task.baseline], {}, Limits(), False))) as crew:
-        crew.start(rehearsal_seed=1)
+        crew.start(warm_up_seed=1)
         crew.await_start(check=lambda: None)
         worker = WorkerClient(crew.workers[0].process.connection, 60, 60, lambda building: None)
         sent = torch.arange(8, dtype=torch.uint8), 3

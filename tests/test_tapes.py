@@ -34,7 +34,7 @@ from kernelcup.cuda.tape import (
     read_tape,
     rows_of,
 )
-from kernelcup.judge.clock import Call, whole_call_us
+from kernelcup.judge.clock import ClockedCall, whole_call_us
 from kernelcup.judge.replay import EMPTY_KERNEL_NS, HOST_JITTER_NS, Calibration, NotReplayable
 from kernelcup.judge.timing import PLANS, Card, Series, sample_until_stopped
 from kernelcup.model.failure import Rejection
@@ -223,5 +223,5 @@ def test_a_reading_loses_its_enclosure_and_cannot_be_far_below_the_hosts():
 
 
 def test_a_whole_call_is_spared_only_the_least_time_of_the_judges_copies():
-    call = Call(None, None, clock_ns=900_000, input_bytes=10**8, output_bytes=5 * 10**7)
+    call = ClockedCall(None, None, clock_ns=900_000, input_bytes=10**8, output_bytes=5 * 10**7)
     assert whole_call_us(call, peak_bytes_per_s=3e12) == pytest.approx(800)

@@ -37,13 +37,13 @@ class Limit(NamedTuple):
     """What the task's own tolerance would pass."""
 
 
-Limits = dict[str, Limit]
+LimitsByPart = dict[str, Limit]
 
 
 class Survey(NamedTuple):
     signals: dict[str, float] = {}  # noqa: RUF012
     """How far a new input moves each part of the answer, as an RMS."""
-    limits: dict[str | None, Limits] = {}  # noqa: RUF012
+    limits: dict[str | None, LimitsByPart] = {}  # noqa: RUF012
     """By probe, and under None for the task's own inputs."""
     probes: tuple[str, ...] = ()
     timed_on: str | None = None
@@ -72,10 +72,10 @@ def survey_case(subject: Subject, params: Params, probes: Sequence[str]) -> Surv
 
 def _narrowed(
     question: Question, shortcuts: dict[str, Parts], noise: Callable[[Question, str], float]
-) -> tuple[Limits, bool]:
+) -> tuple[LimitsByPart, bool]:
     """The limits that lie well above the noise, and whether every shortcut then fails."""
     right, is_probe = question.parts, question.draw.probe is not None
-    limits: Limits = {}
+    limits: LimitsByPart = {}
     all_fail = bool(shortcuts)
     for shortcut, wrong in shortcuts.items():
         # The task's tolerance does not hold on a probe.

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from kernelcup.correctness.exact import Draw, Question
 from kernelcup.correctness.match import Match, worst_accuracy
 from kernelcup.correctness.probes import PROBES, UnfitProbe
-from kernelcup.judge.clock import Call, clocked_call
+from kernelcup.judge.clock import ClockedCall, clocked_call
 from kernelcup.judge.dumps import FailedCall
 from kernelcup.judge.input_zones import zone_byte
 from kernelcup.judge.problem import Problem
@@ -41,7 +41,7 @@ OVERRUN = (
 )
 
 
-class Refusal(Rejection):
+class RecoverableRejection(Rejection):
     """Comes from the judge's look at a call that has ended in order, so the worker could go on."""
 
 
@@ -135,7 +135,7 @@ class Candidate:
                 "skipped" if not question.is_fit else "passed" if match.passed else "failed"
             )
 
-    def call(self, case: Case, style: calls.Style = "plain") -> Call:
+    def call(self, case: Case, style: calls.Style = "plain") -> ClockedCall:
         question = self.ask(case, style)
         redraw = partial(self._problem.generate, question.draw)
         self.failed_call = FailedCall(redraw)
@@ -167,7 +167,7 @@ class Candidate:
         is_ours_alone &= not self._problem.task.judges_every_case
         if not is_ours_alone or not self._job.is_scored or self._job.dumps:
             self.result.as_published &= is_ours_alone
-            raise Refusal(failure.cause, failure.message, mismatch=failure.mismatch)
+            raise RecoverableRejection(failure.cause, failure.message, mismatch=failure.mismatch)
         self.objection = Objection(failure, copy.deepcopy(self.result))
 
     def needs_no_kernels(self, case: Case) -> bool:
@@ -182,7 +182,9 @@ class Candidate:
             return True
         return False
 
-    def _call(self, case: Case, question: Question, style: calls.Style, filling: int) -> tuple[Call, object]:
+    def _call(
+        self, case: Case, question: Question, style: calls.Style, filling: int
+    ) -> tuple[ClockedCall, object]:
         zones = filling if case.kind == "test" else None
         try:
             call, output = clocked_call(self.transfer, question.data, style, self._calls == 0, zones)

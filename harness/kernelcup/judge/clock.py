@@ -17,7 +17,7 @@ WARM_UP_CALLS = 2
 LARGE_SHARE_OF_CARD = 1 / 128
 
 
-class Call(NamedTuple):
+class ClockedCall(NamedTuple):
     prepared: calls.Prepare
     returned: calls.Returned
     clock_ns: int
@@ -32,7 +32,7 @@ def clocked_call(
     style: calls.Style = "plain",
     starts_case: bool = False,
     zone_byte: int | None = None,
-) -> tuple[Call, object]:
+) -> tuple[ClockedCall, object]:
     """Also returns the call's output, which is valid until the next call."""
     prepared = transfer.stage(data, style, starts_case, zone_byte)
     started_ns = time.perf_counter_ns()
@@ -41,12 +41,12 @@ def clocked_call(
     clock_ns = time.perf_counter_ns() - started_ns
     transfer.check_input_zones(prepared)
     output = transfer.unpack(returned)
-    return Call(
+    return ClockedCall(
         prepared, returned, clock_ns, *copied_bytes(prepared.arguments.layout, returned.layout)
     ), output
 
 
-def whole_call_us(call: Call, peak_bytes_per_s: float) -> float:
+def whole_call_us(call: ClockedCall, peak_bytes_per_s: float) -> float:
     """Leaves out the judge's own copies, which read and write each byte, at a rate that they cannot beat.
 
     An entry could shorten any other part of the overhead, and would gain by that if it were subtracted.
@@ -64,7 +64,7 @@ def measure_overhead(transfer: Transfer) -> Overhead:
     return Overhead(usual_ns, (input_ns - usual_ns) / large_bytes, (both_ns - input_ns) / large_bytes)
 
 
-def end_to_end_us(call: Call, overhead: Overhead) -> float:
+def end_to_end_us(call: ClockedCall, overhead: Overhead) -> float:
     copying_ns = (
         call.input_bytes * overhead.ns_per_input_byte + call.output_bytes * overhead.ns_per_output_byte
     )

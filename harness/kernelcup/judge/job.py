@@ -13,7 +13,7 @@ from kernelcup.correctness.probes import UnfitProbe
 from kernelcup.cuda.driver import DriverError
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.judge import capacity
-from kernelcup.judge.candidate import Candidate, Refusal
+from kernelcup.judge.candidate import Candidate, RecoverableRejection
 from kernelcup.judge.problem import Problem
 from kernelcup.judge.replay import ReplayerClient
 from kernelcup.judge.seeds import Seeds, model_seed
@@ -25,7 +25,7 @@ from kernelcup.model.run import Verdict
 from kernelcup.model.task import TRIAL, Case, Params
 from kernelcup.protocol import calls
 from kernelcup.protocol.channel import Channel
-from kernelcup.protocol.jobs import DUMP_PARTS, BeginLull, EndLull, Finished, Job, Order, Progress, Stage
+from kernelcup.protocol.jobs import DUMP_PARTS, BeginLull, EndLull, Finished, Job, Progress, Request, Stage
 from kernelcup.protocol.worker_client import HEARTBEAT_S, WorkerClient
 from kernelcup.tensors.memory import Memory
 
@@ -46,7 +46,7 @@ class Resources:
 
     problem: Problem
     memory: Memory
-    runner: Channel[Order]
+    runner: Channel[Request]
     flush_cache: Callable[[], None]
 
     @property
@@ -204,7 +204,7 @@ class JobRun:
         except Rejection as rejection:
             is_declined = rejection.failure.cause is Cause.DECLINED and TRIAL in case.params
             is_alone = len(self._candidates) == 1 and not self._job.dumps and self._job.purpose != "baseline"
-            may_go_on = is_declined or (is_alone and isinstance(rejection, Refusal))
+            may_go_on = is_declined or (is_alone and isinstance(rejection, RecoverableRejection))
             if not (may_go_on and self._problem.task.judges_every_case):
                 raise
             failure = replace(rejection.failure, case=case, accuracy=self._current.accuracy)

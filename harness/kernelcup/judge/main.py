@@ -26,12 +26,12 @@ from kernelcup.tensors.packing import pack
 
 
 def serve(connection: socket.socket) -> None:
-    channel: Channel[jobs.Order] = Channel(connection, jobs.Order)
+    channel: Channel[jobs.Request] = Channel(connection, jobs.Request)
     try:
         resources = _open(channel)
         while True:
-            order = channel.receive()
-            answer = _carry_out(order, resources, channel.take_descriptors())
+            request = channel.receive()
+            answer = _carry_out(request, resources, channel.take_descriptors())
             # A rejection's traceback can hold a call's tensors, and through them its shared memory.
             gc.collect()
             resources.memory.release_cached()
@@ -49,19 +49,19 @@ def serve(connection: socket.socket) -> None:
         channel.send(jobs.Stopped(Cause.JUDGE_FAILED, traceback.format_exc()))
 
 
-def _open(channel: Channel[jobs.Order]) -> Resources:
-    order = channel.receive()
-    assert isinstance(order, jobs.Start)
-    if order.on_gpu:
+def _open(channel: Channel[jobs.Request]) -> Resources:
+    request = channel.receive()
+    assert isinstance(request, jobs.Start)
+    if request.on_gpu:
         require_usable_gpu()
-    memory = open_memory(order.on_gpu)
-    flush_cache = L2Flush() if order.on_gpu else lambda: None
-    if order.on_gpu:
+    memory = open_memory(request.on_gpu)
+    flush_cache = L2Flush() if request.on_gpu else lambda: None
+    if request.on_gpu:
         _load_usual_kernels(memory.device)
     channel.send(jobs.Done())
-    order = channel.receive()
-    assert isinstance(order, jobs.Open)
-    resources = Resources(Problem(order.task, memory.device), memory, channel, flush_cache)
+    request = channel.receive()
+    assert isinstance(request, jobs.Open)
+    resources = Resources(Problem(request.task, memory.device), memory, channel, flush_cache)
     channel.send(jobs.Done())
     return resources
 
@@ -75,15 +75,15 @@ def _load_usual_kernels(device: torch.device) -> None:
     match_tensors(values, values, Tolerance(0.0, size_of(values)))
 
 
-def _carry_out(order: jobs.Order, resources: Resources, descriptors: list[int]) -> jobs.Answer:
-    if isinstance(order, jobs.Job):
-        return JobRun(resources, order, descriptors).run()
-    if isinstance(order, jobs.Outline):
-        return jobs.Outlined([_outline(resources.problem, params) for params in order.cases])
-    assert isinstance(order, jobs.Audit)
-    audit = Audit(resources.problem, order.seed)
-    for done, params in enumerate(order.cases):
-        resources.runner.send(jobs.Progress("testing", done, len(order.cases), describe_params(params)))
+def _carry_out(request: jobs.Request, resources: Resources, descriptors: list[int]) -> jobs.Answer:
+    if isinstance(request, jobs.Job):
+        return JobRun(resources, request, descriptors).run()
+    if isinstance(request, jobs.Outline):
+        return jobs.Outlined([_outline(resources.problem, params) for params in request.cases])
+    assert isinstance(request, jobs.Audit)
+    audit = Audit(resources.problem, request.seed)
+    for done, params in enumerate(request.cases):
+        resources.runner.send(jobs.Progress("testing", done, len(request.cases), describe_params(params)))
         audit.examine(params)
     return audit.conclusion()
 

@@ -20,7 +20,7 @@ from kernelcup.model.task import Case, Params
 from kernelcup.protocol.jobs import Job, Purpose
 from kernelcup.tensors.memory import Memory
 
-Stopped = Literal["precise", "budget"]
+StopReason = Literal["precise", "budget"]
 Turn = TypeVar("Turn")
 
 # Even the slowest task gets this many samples.
@@ -45,7 +45,7 @@ class Plan(NamedTuple):
     end_to_end_samples: int = 5
     limit_s: float = 10.0
 
-    def stop(self, samples_us: Sequence[float], elapsed_s: float) -> Stopped | None:
+    def stop(self, samples_us: Sequence[float], elapsed_s: float) -> StopReason | None:
         if len(samples_us) < self.samples:
             return "budget" if self.is_out_of_time(len(samples_us), elapsed_s) else None
         median = median_estimate(samples_us)
@@ -82,13 +82,13 @@ class Timing:
         self.overhead = job.overhead
         self._job, self._problem, self._memory, self._candidates = job, problem, memory, candidates
         self._replayers = dict(zip(candidates, replayers, strict=False))
-        self._light = speed_of_light() if memory.device.type == "cuda" else None
+        self._peak_rates = speed_of_light() if memory.device.type == "cuda" else None
 
     def calibrate(self) -> None:
         """This must come before any entry is loaded."""
         for replayer in self._replayers.values():
             replayer.calibrate()
-        if self._light and self.overhead is None and not self._problem.task.times_loops:
+        if self._peak_rates and self.overhead is None and not self._problem.task.times_loops:
             self.overhead = measure_overhead(self._candidates[0].transfer)
 
     def time(self, case: Case) -> None:
@@ -105,16 +105,16 @@ class Timing:
                 candidate.result.profile = max(traces, key=len)
 
     def _card(self, case: Case) -> "Card":
-        if self._light is None:
+        if self._peak_rates is None:
             return Card()
         work = self._problem.work(case.params)
         floor_us = speed_of_light(self._problem.input_dtypes(case.params)).floor_us(*work) if work else None
-        return Card(floor_us, self._light.bytes_per_s)
+        return Card(floor_us, self._peak_rates.bytes_per_s)
 
     def _sample_end_to_end(self, case: Case, plan: Plan, started_s: float) -> dict[Candidate, list[float]]:
         """These calls also warm the entry up. Without a GPU they are left out, since every sample is one."""
         times_us: dict[Candidate, list[float]] = {candidate: [] for candidate in self._candidates}
-        if self._light:
+        if self._peak_rates:
             timers = {candidate: self._end_to_end_timer(candidate, case) for candidate in self._candidates}
             rounds = plan.end_to_end_samples * (LOOPS_FOR_A_CALL if self._problem.task.times_loops else 1)
             for turns in in_turns(self._candidates, rounds):
@@ -133,8 +133,8 @@ class Timing:
 
     def _clock_timer(self, candidate: Candidate, case: Case) -> Callable[[], float]:
         if self._problem.task.times_loops:
-            return Loop(candidate, case, on_gpu=self._light is not None).call_us
-        peak_bytes_per_s = self._light.bytes_per_s if self._light else math.inf
+            return Loop(candidate, case, on_gpu=self._peak_rates is not None).call_us
+        peak_bytes_per_s = self._peak_rates.bytes_per_s if self._peak_rates else math.inf
         return lambda: whole_call_us(candidate.call(case), peak_bytes_per_s)
 
     def _series(self, candidate: Candidate, case: Case, end_to_end_us: list[float]) -> "Series":
@@ -186,7 +186,7 @@ class Series:
         params: Params,
         accuracy: Accuracy,
         card: Card,
-        stopped: Stopped | None,
+        stopped: StopReason | None,
         purpose: Purpose = "score",
     ) -> CaseResult:
         own_share = self._replay.own_share() if self._replay and purpose != "baseline" else None
@@ -224,7 +224,7 @@ class Series:
         )
 
 
-def sample_until_stopped(field: Sequence[Series], plan: Plan, started_s: float) -> list[Stopped | None]:
+def sample_until_stopped(field: Sequence[Series], plan: Plan, started_s: float) -> list[StopReason | None]:
     """Each batch doubles the samples. Asking after every sample would stop on a lucky streak."""
 
     def elapsed_s() -> float:

@@ -27,7 +27,7 @@ class Activity(Struct, frozen=True):
     launch: Launch | None = None
 
 
-class Kernel(Struct):
+class KernelTotal(Struct):
     """The activities of one name."""
 
     name: str
@@ -75,7 +75,7 @@ class KernelUse(Struct, frozen=True, kw_only=True):
 
 
 class Profile(Struct, frozen=True):
-    kernels: list[Kernel]
+    kernels: list[KernelTotal]
     activities: list[Activity]
     """In order, with times that count from the first one's start."""
 
@@ -84,11 +84,11 @@ def make_profile(trace: Sequence[Activity]) -> Profile:
     ordered = sorted(trace, key=lambda activity: activity.start_ns)
     origin_ns = ordered[0].start_ns
     activities = [replace(a, start_ns=a.start_ns - origin_ns, end_ns=a.end_ns - origin_ns) for a in ordered]
-    kernels: dict[str, Kernel] = {}
+    kernels: dict[str, KernelTotal] = {}
     busy_until_ns = 0
     for activity in activities:
         launch = asdict(activity.launch) if activity.launch else {}
-        kernel = kernels.setdefault(activity.name, Kernel(activity.name, **launch))
+        kernel = kernels.setdefault(activity.name, KernelTotal(activity.name, **launch))
         kernel.count += 1
         kernel.time_us += (activity.end_ns - activity.start_ns) / 1000
         kernel.gap_us += max(0, activity.start_ns - busy_until_ns) / 1000

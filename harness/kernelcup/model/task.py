@@ -58,8 +58,8 @@ class Task(Struct, frozen=True, kw_only=True):
     timeouts_s: dict[str, float] = {}
     """By mode."""
     baseline: Entry | None = None
-    rehearses_baseline: bool = False
-    """Its adapter has `rehearse`, which warms the baseline up within seconds and leaves it unchanged."""
+    warms_up_baseline: bool = False
+    """Its adapter has `warm_up`, which calls the baseline within seconds and leaves it unchanged."""
     starter: Entry | None = None
     data_folders: tuple[str, ...] = ()
     """Where the judge finds inputs that are stored rather than drawn."""

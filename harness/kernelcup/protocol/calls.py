@@ -47,7 +47,7 @@ class Load(Message, frozen=True):
     """This seeds a model's weights, and tells nothing of the inputs."""
 
 
-class Rehearse(Message, frozen=True):
+class WarmUp(Message, frozen=True):
     """Has a baseline loaded and warmed up before its job. That job's `Load` then finds the work done."""
 
     load: Load
@@ -190,7 +190,7 @@ class Saved(Message, frozen=True):
     pass
 
 
-Request = Start | Load | Rehearse | Map | Prepare | Go | Repeat | SumWeights | SendTape | Save | Prebuild
+Request = Start | Load | WarmUp | Map | Prepare | Go | Repeat | SumWeights | SendTape | Save | Prebuild
 TapeReply = TapeSent | NoTape | Saved
 Reply = (
     Started

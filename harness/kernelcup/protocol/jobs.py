@@ -171,6 +171,6 @@ class Outlined(Message, frozen=True):
     arguments: list[Arguments]
 
 
-Order = Start | Open | Job | Audit | Outline | Quiet
+Request = Start | Open | Job | Audit | Outline | Quiet
 Interim = Progress | BeginLull | EndLull
 Answer = Interim | Done | Finished | Stopped | Audited | Outlined

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from kernelcup.model.profile import Kernel, Profile
+from kernelcup.model.profile import KernelTotal, Profile
 from kernelcup.model.run import CaseResult, Run, Verdict, Withdrawal
 from kernelcup.model.submission import name_key
 from kernelcup.model.task import Params, describe_params
@@ -142,7 +142,7 @@ def profile_grid(profile: Profile) -> Grid:
     return Grid(["kernel", ">count", ">time", ">share", ">gap before", *launch_headers], rows)
 
 
-def _launch_cells(kernel: Kernel) -> list[str]:
+def _launch_cells(kernel: KernelTotal) -> list[str]:
     if kernel.grid is None or kernel.block is None:
         return ["-"] * 4
     shapes = [

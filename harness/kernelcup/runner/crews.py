@@ -15,7 +15,7 @@ from kernelcup.protocol.worker_client import WorkerClient
 from kernelcup.runner.processes import Launcher, Process
 
 WORKER_START_S = 60.0
-REHEARSAL_S = 10.0
+WARM_UP_S = 10.0
 
 
 class Lineup(NamedTuple):
@@ -33,7 +33,7 @@ class Crew:
 
     def __init__(self, launcher: Launcher, lineup: Lineup) -> None:
         self.lineup, self.has_started, self._is_ready = lineup, False, False
-        self._rehearses = False
+        self._warms_up = False
         self._on_gpu = launcher.device.is_gpu
         task, entries, variables, limits, is_replayed = lineup
         with contextlib.ExitStack() as stack:
@@ -56,22 +56,20 @@ class Crew:
 
     @property
     def has_run_a_callers_code(self) -> bool:
-        return self._rehearses and self.lineup.task.is_untrusted
+        return self._warms_up and self.lineup.task.is_untrusted
 
-    def start(self, rehearsal_seed: int | None = None) -> None:
+    def start(self, warm_up_seed: int | None = None) -> None:
         """Has each process make its CUDA context, and does not wait for that.
 
-        With a seed for its weights, the entry, which must be the task's baseline, is rehearsed too.
+        With a seed for its weights, the entry, which must be the task's baseline, is warmed up too.
         """
         if self.has_started:
             return
-        self.has_started, self._rehearses = True, rehearsal_seed is not None
+        self.has_started, self._warms_up = True, warm_up_seed is not None
         for worker, entry in zip(self.workers, self.lineup.entries, strict=True):
             _say(worker.process, calls.Start(self._on_gpu, records=self.lineup.is_replayed))
-            if rehearsal_seed is not None:
-                _say(
-                    worker.process, calls.Rehearse(calls.Load(entry, self.lineup.task.files, rehearsal_seed))
-                )
+            if warm_up_seed is not None:
+                _say(worker.process, calls.WarmUp(calls.Load(entry, self.lineup.task.files, warm_up_seed)))
         for replayer in self.replayers:
             _say(replayer, replays.Play())
 
@@ -79,7 +77,7 @@ class Crew:
         """Raises `Rejection` if a process could not start."""
         if self.has_started and not self._is_ready:
             for worker in self.workers:
-                _await_worker(worker.process, self._rehearses, check)
+                _await_worker(worker.process, self._warms_up, check)
             for replayer in self.replayers:
                 _await_replayer(replayer, check)
             self._is_ready = True
@@ -100,7 +98,7 @@ def _say(process: Process, message: calls.Message) -> None:
         Channel(process.connection, object).send(message, timeout_s=WORKER_START_S)
 
 
-def _await_worker(worker: Process, rehearses: bool, check: Callable[[], None]) -> None:
+def _await_worker(worker: Process, warms_up: bool, check: Callable[[], None]) -> None:
     client = WorkerClient(worker.connection, WORKER_START_S, WORKER_START_S, lambda building: check())
     try:
         reason = client.expect(calls.Started).cannot_record
@@ -110,8 +108,8 @@ def _await_worker(worker: Process, rehearses: bool, check: Callable[[], None]) -
         raise Rejection(Cause.JUDGE_FAILED, message) from None
     if reason:
         raise Rejection(Cause.MACHINE_FAILED, f"No call can be recorded: {reason}.")
-    if rehearses:
-        client.suspend_deadlines(REHEARSAL_S)
+    if warms_up:
+        client.suspend_deadlines(WARM_UP_S)
         client.expect(calls.Loaded)
 
 

@@ -71,12 +71,12 @@ class Executor:
         return "clock" if obstacle else "replay", obstacle
 
     def consult(
-        self, task: Task, order: jobs.Audit | jobs.Outline, limits: Limits, caller: Caller
+        self, task: Task, request: jobs.Audit | jobs.Outline, limits: Limits, caller: Caller
     ) -> jobs.Answer:
         """Asks about the task itself. Raises `Rejection` if its judge cannot answer."""
         self._require(task, limits)
         with _blaming_the_machine(), self._holding_the_card(caller):
-            return self._judges.of(task, limits).ask(order, task.timeout_s("test"), caller)
+            return self._judges.of(task, limits).ask(request, task.timeout_s("test"), caller)
 
     def execute(
         self,

@@ -63,8 +63,8 @@ class HeadStarts:
                 if (crew := self._find(lineup)) is None:
                     self._crews.append(crew := Crew(self._launcher, lineup))
                 if place < STARTED_CREWS:
-                    is_rehearsed = lineup is baseline and lineup.task.rehearses_baseline
-                    crew.start(rehearsal_seed=model_seed(job.seed) if is_rehearsed else None)
+                    is_warmed_up = lineup is baseline and lineup.task.warms_up_baseline
+                    crew.start(warm_up_seed=model_seed(job.seed) if is_warmed_up else None)
                     self._judges.expect(lineup.task, lineup.limits)
         if coming in ([], [baseline]):
             with contextlib.suppress(Rejection, OSError):

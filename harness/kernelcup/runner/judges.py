@@ -82,7 +82,7 @@ class JudgeProcess:
 
     def ask(
         self,
-        order: jobs.Order,
+        request: jobs.Request,
         patience_s: float,
         caller: Caller,
         handles: Sequence[socket.socket | BinaryIO] = (),
@@ -99,7 +99,7 @@ class JudgeProcess:
             self._state = "open"
             self._send(jobs.Open(self.task))
             self._answer(opening_s, caller)
-        self._send(order, handles)
+        self._send(request, handles)
         answer = self._answer(patience_s, caller)
         finished = answer if isinstance(answer, jobs.Finished) else jobs.Finished()
         verdict = finished.failure and finished.failure.verdict
@@ -110,10 +110,10 @@ class JudgeProcess:
     def close(self) -> None:
         self._child.end()
 
-    def _send(self, order: jobs.Order, handles: Sequence[socket.socket | BinaryIO] = ()) -> None:
+    def _send(self, request: jobs.Request, handles: Sequence[socket.socket | BinaryIO] = ()) -> None:
         # The answer that fails to come says the same.
         with contextlib.suppress(ChannelClosed):
-            self._channel.send(order, [handle.fileno() for handle in handles])
+            self._channel.send(request, [handle.fileno() for handle in handles])
         for handle in handles:
             if isinstance(handle, socket.socket):
                 handle.close()

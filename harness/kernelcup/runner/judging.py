@@ -98,9 +98,9 @@ def check_task(task: Task, limits: Limits, executor: Executor, caller: Caller) -
 def outline(request: Request, executor: Executor, caller: Caller) -> jobs.Outlined | None:
     """What a prebuild needs to know of the task's inputs."""
     cases = request.choices.cases(request.task, executor.device.is_gpu)
-    order = jobs.Outline(_distinct([case.params for case in cases]))
+    asked = jobs.Outline(_distinct([case.params for case in cases]))
     try:
-        answer = executor.consult(request.task, order, request.limits, caller)
+        answer = executor.consult(request.task, asked, request.limits, caller)
     except Rejection:
         return None
     assert isinstance(answer, jobs.Outlined)

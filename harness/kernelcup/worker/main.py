@@ -30,7 +30,7 @@ from kernelcup.worker.tracing import trace_on_cpu, trace_on_gpu
 
 SPIN_S = 0.05
 # Of the card's memory. An entry is being tested meanwhile.
-REHEARSAL_SHARE = 1 / 16
+WARM_UP_SHARE = 1 / 16
 
 
 def serve(connection: socket.socket, home: Path) -> None:
@@ -115,8 +115,8 @@ class Worker:
             case calls.Load():
                 self._kernel = self._loaded(request)
                 self._channel.send(calls.Loaded())
-            case calls.Rehearse():
-                self._rehearse(request.load)
+            case calls.WarmUp():
+                self._warm_up(request.load)
             case calls.Prepare():
                 self._call(request)
             case calls.Repeat():
@@ -151,7 +151,7 @@ class Worker:
         if self._latest is None:
             _install(request, self._task_folder, self._sources, self._channel, self._observer.on_built)
             self._observer.install_stand_ins(self.is_debugged)
-        # A baseline that was rehearsed during another run has that run's weights.
+        # A baseline that was warmed up during another run has that run's weights.
         if self._latest is None or self._latest[0] != request:
             kernel = load_kernel(
                 request.entry, self._sources, can_build_cuda=self._on_gpu, model_seed=request.model_seed
@@ -160,12 +160,12 @@ class Worker:
             self._latest = request, kernel
         return self._latest[1]
 
-    def _rehearse(self, load: calls.Load) -> None:
+    def _warm_up(self, load: calls.Load) -> None:
         """The worker goes on echoing until `Load`, since its job may have to calibrate first."""
-        with self._memory.limited_to(REHEARSAL_SHARE):
+        with self._memory.limited_to(WARM_UP_SHARE):
             self._loaded(load)
             adapter: Any = task_adapter()
-            adapter.rehearse(self._memory.device.type)
+            adapter.warm_up(self._memory.device.type)
         self._channel.send(calls.Loaded())
 
     def _call(self, request: calls.Prepare) -> None:

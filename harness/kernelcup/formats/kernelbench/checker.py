@@ -26,8 +26,8 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 WEIGHT_SUM_TOLERANCE = 1e-3
 # A larger model is built again for its baseline, rather than held twice.
 MOST_SPARE_BYTES = 1 << 30
-# A call on larger inputs would seldom fit in the memory that a rehearsal gets.
-MOST_REHEARSED_BYTES = 512 << 20
+# A call on larger inputs would seldom fit in the memory that a warm-up gets.
+MOST_WARM_UP_BYTES = 512 << 20
 
 
 class BuiltModel:
@@ -89,10 +89,10 @@ class ModelProblem:
         self._model = self._build(model_class, seed, device)
         return self._model
 
-    def rehearse(self, device: str) -> None:
+    def warm_up(self, device: str) -> None:
         """A first call loads the libraries' kernels. It is a copy's, since a model may keep state."""
         data = self.generate_input(device)
-        if sum(getattr(value, "nbytes", 0) for value in data) <= MOST_REHEARSED_BYTES:
+        if sum(getattr(value, "nbytes", 0) for value in data) <= MOST_WARM_UP_BYTES:
             self._built().copy()(data)
 
     def inputs_without_memory(self) -> Inputs:

@@ -103,7 +103,7 @@ def _task(source: str, settings: Settings, names: tuple[str, ...], origin: str) 
         probes=settings.extra_inputs == "on",
         timeouts_s=dict.fromkeys(Mode, COMPILING_TIMEOUT_S) if settings.baseline == "compile" else {},
         baseline=entry_from_source(BASELINES[settings.baseline], "reference"),
-        rehearses_baseline=settings.baseline == "eager",
+        warms_up_baseline=settings.baseline == "eager",
         unsupported=_unsupported(tree),
     )
 
