@@ -1,1 +1,1 @@
-"""The one place that decides a failure's cause. Each process brings it what that process saw."""
+"""The one place that decides a failure's cause, unless it is evident. Each process brings what it saw."""

@@ -1,4 +1,4 @@
-"""Decides whose fault it is when a process ends without a word, or when memory or the disk runs out."""
+"""Decides whose fault it is when a process fails to start or dies, or when memory or the disk runs out."""
 
 import contextlib
 import signal
@@ -10,6 +10,9 @@ from kernelcup.model.task import Case
 from kernelcup.protocol.processes import MAX_OUTPUT_BYTES, MAX_PROCESSES, Ended
 
 GIGABYTE = 1e9
+JUDGE_OUT_OF_MEMORY = Failure(
+    Cause.CASE_TOO_LARGE, "The judge ran out of memory, which is not the entry's fault."
+)
 
 
 def lost_worker(ended: Ended, case: Case | None, memory_limit_bytes: int) -> Failure:
@@ -32,6 +35,23 @@ def lost_judge(ended: Ended) -> Rejection:
         message = "The task needs more of the host's memory than is free. The entry is not at fault."
         return Rejection(Cause.CASE_TOO_LARGE, message)
     return Rejection(Cause.JUDGE_FAILED, f"The judge {describe_end(ended)}.\n{ended.output}".rstrip())
+
+
+def worker_not_started(details: str) -> Rejection:
+    return Rejection(Cause.JUDGE_FAILED, f"The worker failed before it loaded the entry. {details}")
+
+
+@contextlib.contextmanager
+def blaming_the_machine() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Rejection(Cause.MACHINE_FAILED, f"The run could not be set up: {error}") from None
+
+
+def failed_self_test(failure: Failure) -> Rejection:
+    """The self-test's entry is ours, so what would be an entry's fault is the machine's."""
+    return Rejection(Cause.MACHINE_FAILED if failure.verdict.is_judgement else failure.cause, failure.message)
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ import time
 import torch
 
 from kernelcup.correctness.exact import Draw
-from kernelcup.diagnosis.endings import out_of_gpu_memory
+from kernelcup.diagnosis.endings import JUDGE_OUT_OF_MEMORY, out_of_gpu_memory
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
-from kernelcup.model.failure import Failure
+from kernelcup.model.failure import Cause, Failure
 from kernelcup.model.task import Case
 from kernelcup.tensors.inputs import flatten_inputs
 
@@ -20,8 +20,14 @@ def available_bytes() -> int:
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
 
 
-def assign_blame(problem: Problem, case: Case, available_at_start: int, details: str) -> Failure:
+def assign_blame(problem: Problem, case: Case, available_at_start: int, failure: Failure) -> Failure:
     """Runs the case with the workers dismissed, to see how much memory judging the reference would take."""
+    if failure is JUDGE_OUT_OF_MEMORY:
+        details = "The judge had none left to check it with."
+    elif failure.cause is Cause.GPU_MEMORY:
+        details = failure.message
+    else:
+        return failure
     gc.collect()
     torch.cuda.empty_cache()
     deadline = time.monotonic() + WORKER_EXIT_S

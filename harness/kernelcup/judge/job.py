@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from kernelcup.correctness.probes import UnfitProbe
 from kernelcup.cuda.driver import DriverError
+from kernelcup.diagnosis.endings import JUDGE_OUT_OF_MEMORY, worker_not_started
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.judge import capacity
 from kernelcup.judge.candidate import Candidate, RecoverableRejection
@@ -115,7 +116,7 @@ class JobRun:
         return Candidate(self._job, worker, transfer, self._problem, self._seeds, self._give_turn)
 
     def _first_failure(self) -> Failure | None:
-        on_gpu, is_the_judges = self._resources.on_gpu, False
+        on_gpu = self._resources.on_gpu
         available_bytes = capacity.available_bytes() if on_gpu else 0
         try:
             self._carry_out()
@@ -125,16 +126,11 @@ class JobRun:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            failure = Failure(Cause.CASE_TOO_LARGE, "The judge had none left to check it with.")
-            is_the_judges = True
+            failure = JUDGE_OUT_OF_MEMORY
         self._dismiss()
-        if not failure or not (
-            is_the_judges or (failure.cause is Cause.GPU_MEMORY and on_gpu and self._case)
-        ):
-            return failure
-        if on_gpu and self._case:
-            return capacity.assign_blame(self._problem, self._case, available_bytes, failure.message)
-        return Failure(Cause.CASE_TOO_LARGE, "The judge ran out of memory, which is not the entry's fault.")
+        if failure and on_gpu and self._case:
+            return capacity.assign_blame(self._problem, self._case, available_bytes, failure)
+        return failure
 
     def _carry_out(self) -> None:
         self._calibrate()
@@ -219,8 +215,7 @@ class JobRun:
         except Rejection as rejection:
             if rejection.failure.cause is Cause.MACHINE_FAILED:
                 raise
-            message = f"The worker failed before it loaded the entry. {rejection.failure.message}"
-            raise Rejection(Cause.JUDGE_FAILED, message) from None
+            raise worker_not_started(rejection.failure.message) from None
 
     def _await_quiet(self) -> None:
         if not self._is_quiet:

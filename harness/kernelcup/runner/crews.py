@@ -5,6 +5,7 @@ import selectors
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kernelcup.diagnosis.endings import worker_not_started
 from kernelcup.model.entry import Entry
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.options import Limits
@@ -93,7 +94,7 @@ class Crew:
 
 
 def _say(process: Process, message: calls.Message) -> None:
-    # The answer that fails to come says the same.
+    # If the process has ended, the wait for its reply reports that.
     with contextlib.suppress(ChannelClosed):
         Channel(process.connection, object).send(message, timeout_s=WORKER_START_S)
 
@@ -103,9 +104,7 @@ def _await_worker(worker: Process, warms_up: bool, check: Callable[[], None]) ->
     try:
         reason = client.expect(calls.Started).cannot_record
     except Rejection as rejection:
-        last_words = worker.end().output.strip() or rejection.failure.message
-        message = f"The worker failed before it loaded the entry. {last_words}"
-        raise Rejection(Cause.JUDGE_FAILED, message) from None
+        raise worker_not_started(worker.end().output.strip() or rejection.failure.message) from None
     if reason:
         raise Rejection(Cause.MACHINE_FAILED, f"No call can be recorded: {reason}.")
     if warms_up:

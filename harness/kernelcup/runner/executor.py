@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from kernelcup.diagnosis.endings import lost_worker, minding_the_disk
+from kernelcup.diagnosis.endings import blaming_the_machine, lost_worker, minding_the_disk
 from kernelcup.model.entry import Entry
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.options import Choices, Limits
@@ -75,7 +75,7 @@ class Executor:
     ) -> jobs.Answer:
         """Asks about the task itself. Raises `Rejection` if its judge cannot answer."""
         self._require(task, limits)
-        with _blaming_the_machine(), self._holding_the_card(caller):
+        with blaming_the_machine(), self._holding_the_card(caller):
             return self._judges.of(task, limits).ask(request, task.timeout_s("test"), caller)
 
     def execute(
@@ -150,7 +150,7 @@ class Executor:
             job = replace(job, overhead=self._overhead)
         lineup = Lineup(task, job.entries, choices.variables, limits, job.method == "replay")
         try:
-            with _blaming_the_machine(), contextlib.closing(self.head_starts.take(lineup)) as crew:
+            with blaming_the_machine(), contextlib.closing(self.head_starts.take(lineup)) as crew:
                 patience_s = max(job.timeout_s, task.timeout_s(choices.mode))
                 return self._finish(crew, self._measure(crew, job, patience_s, caller, dump_files), limits)
         except Rejection as rejection:
@@ -240,11 +240,3 @@ class Executor:
                 # A judge that was left halfway may still be using the GPU.
                 self._judges.drop()
                 self.head_starts.settle()
-
-
-@contextlib.contextmanager
-def _blaming_the_machine() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Rejection(Cause.MACHINE_FAILED, f"The run could not be set up: {error}") from None

@@ -5,8 +5,9 @@ import shutil
 import time
 from collections.abc import Callable
 
+from kernelcup.diagnosis.endings import failed_self_test
 from kernelcup.model.entry import Entry, digest_of
-from kernelcup.model.failure import Cause, Rejection
+from kernelcup.model.failure import Cause
 from kernelcup.model.task import Case, Task
 from kernelcup.protocol.jobs import Finished
 from kernelcup.sandbox.folders import cache_folder
@@ -40,7 +41,7 @@ class SelfTest:
                 return known or None
         found = _obstacle_in(replay_entry())
         draft = self._path.with_suffix(f".{time.monotonic_ns()}")
-        # The test can be run again.
+        # If the result cannot be written, the test is simply run again.
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(found or "")
@@ -60,7 +61,6 @@ def _obstacle_in(finished: Finished) -> str | None:
     failure = finished.failure
     if failure and failure.cause not in (Cause.MACHINE_FAILED, Cause.JUDGE_FAILED):
         # A full card, say, shows nothing about replay, and would fail a call on the clock too.
-        cause = Cause.MACHINE_FAILED if failure.verdict.is_judgement else failure.cause
-        raise Rejection(cause, failure.message)
+        raise failed_self_test(failure)
     reason = failure.message if failure else finished.results[0].benchmarks[0].not_replayed
     return reason and f"This machine failed its test of recording and replaying. {reason}"
