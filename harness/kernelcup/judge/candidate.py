@@ -27,7 +27,7 @@ from kernelcup.protocol.worker_client import WorkerClient
 from kernelcup.tensors.inputs import on_host
 from kernelcup.tensors.poison import looks_like_poison
 
-# For what the verdict does not need. Without its kernels, an entry may wait for ever for their results.
+# A call that the verdict does not need gets this long. Without its kernels, an entry may wait for ever.
 EXTRA_CALL_S = 5.0
 # Poison is 61,280 in fp16 and far more in the other floats, so what is computed from it is seldom below this.
 HUGE = 1e3

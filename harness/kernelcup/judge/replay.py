@@ -125,7 +125,7 @@ class ReplayerClient:
         return self.ask(replays.Play(), replays.Reading)
 
     def _say(self, request: replays.Request, descriptors: Sequence[int] = ()) -> None:
-        # The reply that fails to come says the same.
+        # If the process has ended, the wait for its reply reports that.
         with contextlib.suppress(ChannelClosed):
             self._channel.send(request, descriptors)
 

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 
-# NumPy takes no more.
+# NumPy accepts no seed of more bits.
 MODEL_SEED_BITS = 32
 
 
@@ -27,5 +27,5 @@ class Seeds:
 
 
 def model_seed(secret: int) -> int:
-    """For a model's weights. The worker is told this one."""
+    """The seed of a model's weights, which is the only seed that the worker is told."""
     return Seeds(secret).draw("model", bits=MODEL_SEED_BITS)

@@ -15,7 +15,7 @@ BUILD_TIMEOUT_S = 600.0
 
 
 class Choices(Struct, frozen=True, kw_only=True):
-    """An entrant's. Any but the mode takes the run off the boards."""
+    """What an entrant may choose. Any choice but the mode takes the run off the boards."""
 
     mode: Mode = Mode.LEADERBOARD
     seed: int | None = None
@@ -67,7 +67,7 @@ def _only(cases: dict[int, Params], number: int | None, kind: str) -> dict[int, 
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """An operator's."""
+    """What an operator allows a run."""
 
     timeout_s: float | None = None
     build_timeout_s: float = BUILD_TIMEOUT_S

@@ -56,7 +56,7 @@ class Task(Struct, frozen=True, kw_only=True):
     probes: bool = False
     """Whether an entry must also be right on transformed inputs, which the generator would never draw."""
     timeouts_s: dict[str, float] = {}
-    """By mode."""
+    """An entry's deadline in each mode."""
     baseline: Entry | None = None
     warms_up_baseline: bool = False
     """Its adapter has `warm_up`, which calls the baseline within seconds and leaves it unchanged."""

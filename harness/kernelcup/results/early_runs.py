@@ -1,4 +1,7 @@
-"""Migrates the runs of release 0.1, in a store or in an export. No other code knows how they differ."""
+"""Migrates the runs of release 0.1, in a store or in an export.
+
+No other code knows how they differ. The store only reads the two tables that this fills.
+"""
 
 import re
 from typing import Any

@@ -111,7 +111,7 @@ class JudgeProcess:
         self._child.end()
 
     def _send(self, request: jobs.Request, handles: Sequence[socket.socket | BinaryIO] = ()) -> None:
-        # The answer that fails to come says the same.
+        # If the process has ended, the wait for its reply reports that.
         with contextlib.suppress(ChannelClosed):
             self._channel.send(request, [handle.fileno() for handle in handles])
         for handle in handles:

@@ -9,7 +9,7 @@ from kernelcup.protocol.worker_client import WorkerClient
 from kernelcup.runner.judges import Caller
 from kernelcup.runner.processes import Launcher
 
-# Apart from building. A prebuild computes nothing, so one that takes longer is stuck.
+# A prebuild gets this long, not counting its builds. It computes nothing, so one that takes longer is stuck.
 PREBUILD_S = 10.0
 
 

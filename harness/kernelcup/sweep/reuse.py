@@ -80,7 +80,7 @@ class KnownRuns:
         return any(self._store.submission(o.submission).metadata == submission.metadata for o in later)
 
     def _withdrawn_without_folder(self, submission: Submission, task: str) -> list[Summary]:
-        """A sample that was stored without its folder stays withdrawn when that folder is swept."""
+        """Release 0.2 stored a sample without its folder. It stays withdrawn when that folder is swept."""
         metadata = {key: value for key, value in submission.metadata.items() if key != RUN_FOLDER}
         runs = self._store.runs_like(replace(submission, metadata=metadata), task)
         return [run for run in runs if self._store.withdrawal(run.submission)]

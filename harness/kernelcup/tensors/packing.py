@@ -25,7 +25,7 @@ class BadLayout(ValueError):
 
 
 class TooLarge(BadLayout):
-    """Not forged: a view that repeats one element may have any size."""
+    """Such an output is no forgery, since a view that repeats one element may have any size."""
 
 
 class Packing(NamedTuple):

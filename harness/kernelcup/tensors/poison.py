@@ -41,7 +41,7 @@ def is_unwritten(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def looks_like_poison(number: float) -> bool:
-    """It still does after a little was added to it."""
+    """Whether the number is poison, or poison with a little added to it."""
     filled = torch.full([8], POISON_BYTE, dtype=torch.uint8)
     dtypes = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64
     return any(math.isclose(number, filled.view(dtype)[0].item(), rel_tol=1e-2) for dtype in dtypes)

@@ -29,7 +29,7 @@ from kernelcup.worker.prebuild import prebuild
 from kernelcup.worker.tracing import trace_on_cpu, trace_on_gpu
 
 SPIN_S = 0.05
-# Of the card's memory. An entry is being tested meanwhile.
+# A baseline's warm-up may use this share of the card's memory, since an entry is being tested meanwhile.
 WARM_UP_SHARE = 1 / 16
 
 

@@ -124,5 +124,5 @@ def _skip(stream: Any) -> None:
 
 
 def _record_event(event: Any, stream: Any) -> None:
-    """As a node of its own, and not as a mere edge."""
+    """Records the event as a node of the graph. A plain record would become an edge, which has no time."""
     call(cuda.cuEventRecordWithFlags, event, stream, cuda.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
