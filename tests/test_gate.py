@@ -68,7 +68,7 @@ def test_a_good_change_passes_whatever_happened_to_its_files():
     assert found == {
         "a folder": "passed, accepted, a new entry",
         "mended.py": "passed, accepted, not compared, as its earlier revision was wrong_answer",
-        "gone.py": "deleted, deleted",
+        "gone.py": "deleted, by this change",
     }
 
 

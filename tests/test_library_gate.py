@@ -96,9 +96,9 @@ def test_a_wrong_change_fails_a_harmless_one_passes_and_an_unrelated_one_judges_
 def test_a_change_cannot_drop_its_own_check(gate):
     start_library()
     write("pyproject.toml", "")
-    assert gate() == [f"{NAME}: deleted, deleted"]
+    assert gate() == [f"{NAME}: deleted, by this change"]
     write("src/mylib/inner.py", WRONG)
-    assert gate() == [f"{NAME}: deleted, deleted", f"{NAME}: failed, wrong_answer"]
+    assert gate() == [f"{NAME}: deleted, by this change", f"{NAME}: failed, wrong_answer"]
     Path("src/mylib/ops.py").unlink()
     write("pyproject.toml", ROW.replace("root", "roots"))
     assert gate() == ["pyproject.toml: failed, unreadable", f"{NAME}: failed, unreadable"]
@@ -124,7 +124,7 @@ def test_a_table_behind_a_link_is_read(gate):
     write("src/mylib/inner.py", WRONG)
     assert gate() == [f"{NAME}: failed, wrong_answer"]
     Path("pyproject.toml").unlink()
-    judged = [f"{NAME}: deleted, deleted", f"{NAME}: failed, wrong_answer"]
+    judged = [f"{NAME}: deleted, by this change", f"{NAME}: failed, wrong_answer"]
     assert gate() == judged
     Path("pyproject.toml").symlink_to(write("src/other.toml", ""))
     assert gate() == judged
@@ -146,8 +146,8 @@ def test_a_renamed_function_is_compared_with_what_it_was(gate):
     start_library()
     write("pyproject.toml", ROW.replace(":blend", ":mix"))
     write_all({"src/mylib/ops.py": OPS.replace("def blend", "def mix"), "src/mylib/inner.py": SLOW})
-    *gone, renamed = gate(threshold=0.03)
-    assert all(": deleted, " in line for line in gone)
+    gone, renamed = gate(threshold=0.03)
+    assert gone == f"{NAME}: deleted, by this change"
     assert renamed.startswith("mylib.ops:mix on blend: failed, slower") and renamed.endswith(f"(was {NAME})")
 
 

@@ -39,6 +39,10 @@ class Check(Struct, frozen=True):
     """The same ratio for the whole call, with the host's share. It is given where it has clearly changed."""
     gap: Gap | None = None
 
+    @classmethod
+    def of_removal(cls, path: str) -> "Check":
+        return cls(path, "deleted", "by this change")
+
     def is_in_the_way(self, allow_unverified: bool) -> bool:
         return self.gap == "not_judged" or (self.gap is not None and not allow_unverified)
 
@@ -65,7 +69,7 @@ class Gatekeeper:
         # Loops time the whole call precisely. Without a baseline, none of their times reaches its cache.
         check = self._tested_and_timed(change, change.new, replace(task, times_loops=True, baseline=None))
         if change.is_dropped and check.run and check.run.cause == Cause.NO_ENTRY_POINT:
-            return Check(change.path, "deleted", "its function is gone")
+            return Check.of_removal(change.path)
         if changed_task and check.status != "failed":
             run = self._judge.run(change.new, replace(self._options, mode=Mode.TEST), task=changed_task)
             if run.verdict is not Verdict.ACCEPTED:

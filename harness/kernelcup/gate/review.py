@@ -144,9 +144,13 @@ class _Review:
             yield Check(PROJECT_FILE, "failed", "unreadable", fault)
         names = sorted(task_folders(change, *ROOTS) | task_folders(fork, *ROOTS) | self.library.tasks)
         runs = []
+        previous = None
         for check in chain(*map(self._task, names), *map(self._own_task, self.library.own_tasks)):
             runs += [check.run] if check.run else []
-            yield check
+            # A row and its function that are removed together are one removal.
+            if check.status != "deleted" or check != previous:
+                yield check
+            previous = check
         if self.library.tasks or self.library.own_tasks:
             code = [path for path in self.edited if path.parts[0] not in ROOTS]
             yield from uncovered_kernels(self.library.trees, code, runs)
@@ -160,7 +164,7 @@ class _Review:
         elif isinstance(proposed, str) and proposed != fork:
             yield Check(path, "failed", "unreadable", proposed)
         elif proposed is None and fork is not None:
-            yield Check(path, "deleted", "deleted")
+            yield Check.of_removal(path)
 
         is_touched = partial(self._is_touched, changed is not None)
         before, after = entries_of(self.snapshots.fork, name), entries_of(self.snapshots.change, name)
@@ -183,7 +187,7 @@ class _Review:
     def _entry(self, change: Change, judging: Task | None, changed: Task | None) -> Check | None:
         """Gives None for an entry that has no task to judge it."""
         if change.new is None:
-            return Check(change.path, "deleted", "deleted")
+            return Check.of_removal(change.path)
         if not (task := judging or changed):
             return None
         check = self.gatekeeper.entry(change, task, changed if judging else None)
