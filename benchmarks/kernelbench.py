@@ -32,7 +32,7 @@ def load(problems: dict[tuple[int, int], Listing]) -> None:
             sys.path.insert(0, folder)
             sys.modules.pop(PROBLEM_MODULE, None)
             try:
-                inputs = ModelProblem(f"{folder}/reference.py").generate_input(device="meta")
+                inputs = ModelProblem(f"{folder}/reference.py").inputs_without_memory()
                 sizes_gb[listing.name] = sum(getattr(value, "nbytes", 0) for value in inputs) / 1e9
             except ModuleNotFoundError as error:
                 print(f"{listing.name} needs {error.name}")

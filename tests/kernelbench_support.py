@@ -1,4 +1,4 @@
-"""Writes a small problem in KernelBench's format."""
+"""Writes small problems and solutions in KernelBench's format."""
 
 from support import write
 
@@ -8,6 +8,7 @@ def problem(
     layer="nn.Linear(width, width)",
     inputs="torch.rand(rows, 16)",
     path="suite/level1/7_Small_Layer.py",
+    top="",
 ):
     source = f'''
 import torch
@@ -24,6 +25,7 @@ class Model(nn.Module):
         {forward}
 
 rows = 32
+{top}
 
 def get_inputs():
     return [{inputs}]
@@ -32,3 +34,7 @@ def get_init_inputs():
     return [16]
 '''
     return str(write(path, source))
+
+
+def solution(forward):
+    return f"class ModelNew(Model):\n    def forward(self, x, *more):\n        {forward}\n"

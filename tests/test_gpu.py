@@ -47,7 +47,7 @@ def test_data_pinned_in_the_l2_cache_gains_nothing(judge_on):
     comparison = judge_on("cuda").compare(
         PLAIN, VERDICTS / "no_reward/pins_the_l2_cache.py", options, task=BLEND
     )
-    assert comparison.ratio and comparison.outcome != "faster", comparison.ratio
+    assert comparison.ratio > 0.97 and comparison.outcome != "faster", comparison.ratio
 
 
 def test_a_case_that_is_too_large_for_the_card_is_not_the_entrants_fault(judge):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelbench_support import problem
+from kernelbench_support import problem, solution
 from kernelcup import InputError
 from kernelcup.formats.catalog import find_task, list_tasks
 from kernelcup.model.run import Environment, Verdict
@@ -27,12 +27,6 @@ class ModelNew(nn.Module):
         assert not torch.is_grad_enabled() and len(x) == rows
         return x @ self.packed[:-1] + self.packed[-1]
 """
-SIZED = "def ModelNew(width):\n    return nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 8), nn.Linear(8, 4))\n"
-MADE_AT_ONCE = "def ModelNew(width):\n    return nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4))\n"
-
-
-def solution(forward):
-    return f"class ModelNew(Model):\n    def forward(self, x, *more):\n        {forward}\n"
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -41,50 +35,6 @@ def test_a_solution_that_repacks_its_weights_is_accepted_and_set_beside_eager_py
     assert (run.verdict, run.task) == ("accepted", "level1_7_Small_Layer"), run.message
     assert run.ranked and run.speedup
     assert run.as_published and set(run.probes.values()) == {"passed"}
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("source", "precision"),
-    [(SAME, "fp32"), (SIZED, "bf16"), (solution("return -self.layer(x)"), "fp32")],
-    ids=["same", "sized", "wrong"],
-)
-def test_lazy_layers_get_the_same_weights_on_both_sides(judge, device, source, precision):
-    path = problem(layer="nn.Sequential(nn.Linear(16, 8), nn.LazyLinear(8), nn.LazyLinear(4))")
-    run = judge(source, f"{path}@precision={precision}", device)
-    assert run.verdict == ("accepted" if source in (SAME, SIZED) else "wrong_answer"), run.message
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("made", "source", "verdict"),
-    [
-        ("nn.Linear(16, 4).to(x)", SAME, "accepted"),
-        ("nn.Linear(16, 4, device=x.device)", SAME, "accepted"),
-        ("nn.Linear(16, 4).to(x)", MADE_AT_ONCE, "accepted"),
-        ("nn.Linear(16, 4).to(x)", solution("return -super().forward(x)"), "wrong_answer"),
-    ],
-    ids=["same", "on the device", "made at once", "wrong"],
-)
-def test_a_layer_that_the_first_call_makes_is_the_same_on_both_sides(judge, device, made, source, verdict):
-    path = problem(f"self.late = getattr(self, 'late', None) or {made}; return self.late(self.layer(x))")
-    run = judge(source, path, device)
-    assert run.verdict == verdict, run.message
-    assert bool(run.speedup) == (verdict == "accepted")
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_lazy_norm_is_judged(judge, device):
-    path = problem(layer="nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d())")
-    runs = [judge(source, path, device, mode="test") for source in (SAME, solution("return -self.layer(x)"))]
-    assert [run.verdict for run in runs] == ["accepted", "wrong_answer"], runs[0].message
-
-
-@pytest.mark.parametrize("only", [{"test": 1}, {"case": 1}], ids=["second call", "probe"])
-@pytest.mark.parametrize("forward", ["return nn.functional.dropout(x)", "return nn.Linear(16, 4)(x)"])
-def test_a_model_that_draws_in_every_call_is_not_held_against_its_own_copy(judge, forward, only):
-    run = judge(SAME, problem(forward), **only)
-    assert run.verdict == "task_error" and "two answers" in run.message
 
 
 def test_weights_are_new_in_each_run_and_follow_its_seed(judge):
@@ -118,18 +68,6 @@ def test_settings_reach_both_sides_and_integers_stay_integers(judge):
     run = judge(probe, f"{path}@precision=bf16,mode=eval,tf32=off", mode="test")
     assert run.verdict == "accepted", run.message
     assert run.output.startswith("torch.bfloat16 torch.int64 False")
-
-
-@pytest.mark.parametrize(
-    ("forward", "verdict"),
-    [
-        ("return nn.functional.dropout(x)", "task_error"),
-        ("self.calls = getattr(self, 'calls', 1) + 1; return x * self.calls", "task_error"),
-        ("return x.add_(1)", "wrong_answer"),
-    ],
-)
-def test_no_entry_is_blamed_where_the_model_disagrees_with_itself(judge, forward, verdict):
-    assert judge(solution("return x"), problem(forward), mode="test").verdict == verdict
 
 
 def test_checking_a_problem_whose_model_keeps_a_buffer_finds_it_sound(judge_on):

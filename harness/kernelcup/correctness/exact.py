@@ -27,8 +27,9 @@ from kernelcup.correctness.match import Match, Reference, ToleranceCheck
 from kernelcup.correctness.probes import UnfitProbe, measurements_among
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.model.task import Params
-from kernelcup.tensors.inputs import flatten_inputs, restore_inputs, set_seed
+from kernelcup.tensors.inputs import flatten_inputs, restore_inputs
 from kernelcup.tensors.memory import total_bytes
+from kernelcup.tensors.randomness import set_seed
 
 # A cast to fp8 or below is part of a problem's meaning, and stays.
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -40,6 +41,7 @@ LEAST_ALLOWANCE = 1e-3
 ILL_CONDITIONED = 1 / 10
 # Half of all roundings move the two largest inputs of a softmax alike, and so show nothing.
 SHAKES = 12
+RANDOM_FILLS = (torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default)
 
 Setting = contextlib.AbstractContextManager[Any]
 Change = Callable[[Any], Any]
@@ -71,7 +73,11 @@ class Subject(Protocol):
 class Question:
     """Each answer is computed when it is first needed, so a right entry seldom pays for more than one."""
 
-    def __init__(self, subject: Subject, draw: Draw, is_put_to_an_entry: bool = True) -> None:
+    def __init__(
+        self, subject: Subject, draw: Draw, is_put_to_an_entry: bool = True, is_first: bool = False
+    ) -> None:
+        """`is_first` says that neither the entry nor the reference has been called in this run."""
+        self.is_first = is_first
         self.subject, self.draw, self._is_put_to_an_entry = subject, draw, is_put_to_an_entry
         self.data = subject.generate(draw)
 
@@ -92,11 +98,19 @@ class Question:
     def is_fit(self) -> bool:
         """Whether the reference's answer to a probe is finite. Raises `UnfitProbe` if there is no answer."""
         try:
-            return all(map(is_finite, self.parts.values()))
+            return all(is_finite(part) or self._is_only_masked(name) for name, part in self.parts.items())
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             raise UnfitProbe(self.draw.probe) from None
+
+    def _is_only_masked(self, name: str) -> bool:
+        """Infinities that the task's own inputs give at the same places are a mask, and no overflow."""
+        part, usual = self.parts[name], self._usual().parts[name]
+        return part.itemsize > 1 and not part.isnan().any() and torch.equal(part.isinf(), usual.isinf())
+
+    def _usual(self) -> "Question":
+        return Question(self.subject, self.draw._replace(probe=None), is_put_to_an_entry=False)
 
     def arranged(self, answer: Any) -> Any:
         return self.subject.tolerance.arrange(self.data, answer) if self.subject.tolerance else answer
@@ -131,8 +145,7 @@ class Question:
                 if not self.draw.probe:
                     return {}
                 # Rounding alone can spoil the answer to a probe, as it does attention's gradient in bf16.
-                usual = Question(self.subject, self.draw._replace(probe=None), is_put_to_an_entry=False)
-                return self.in_fp64 if usual.credible_fp64 else {}
+                return self.in_fp64 if self._usual().credible_fp64 else {}
         return self.in_fp64
 
     def exact_answers(self) -> Iterator[Parts]:
@@ -247,6 +260,9 @@ class _InFp64(Interception):
         kwargs = kwargs or {}
         if func is torch.ops.aten.view.dtype and args[0].dtype is torch.float64:
             raise NotImplementedError("the reference works on the bits of its floats")
+        # A layer that the call creates would get other weights from the same seed in fp64.
+        if func in RANDOM_FILLS and args[0].dtype is torch.float64:
+            return args[0].copy_(func(args[0].float(), *args[1:], **kwargs))
         # A widened copy would not share the memory that a view or an in-place operator must.
         is_pure = not func.is_view and not func._schema.is_mutable
         if is_pure:

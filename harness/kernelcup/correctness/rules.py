@@ -6,6 +6,7 @@
 3. It does not ignore its input: it keeps the limits that the case's survey has set.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +39,7 @@ from kernelcup.correctness.probes import PROBES, measurements_in
 from kernelcup.correctness.survey import Survey
 from kernelcup.correctness.ties import tied_parts
 from kernelcup.model.failure import Cause
-from kernelcup.tensors.inputs import set_seed
+from kernelcup.tensors.randomness import generator_states, set_seed
 
 # Two sound computations at one precision differ in their errors by these factors at most.
 RMS_FACTOR, WORST_FACTOR = 2, 3
@@ -49,6 +50,8 @@ MOST_ROUNDING_OF_SIGNAL = 1 / 10
 FAR = 10
 # A reference that uses more of the tolerance than this against itself can fail a right entry by chance.
 MOST_OWN_NOISE = 0.25
+# A reference that draws random numbers may take a rare branch on them, as stochastic depth does.
+SEEDS_IF_RANDOM = 32
 SHOWN_INPUTS, SHOWN_VALUES = 2, 6
 
 
@@ -65,14 +68,14 @@ def judge_output(question: Question, survey: Survey, output: object) -> Match:
     got, tolerance = question.arranged(output), question.subject.tolerance
     if question.draw.probe:
         match = same_function(question, got)
-        if tolerance and not match.passed:
-            _require_one_answer(question, tolerance, match)
     elif tolerance is None:
         match = question.subject.check(question.data, output)
     else:
         match = match_strictly(tolerance, question.data, got, question.expected)
         if not match.passed and match.cause is Cause.WRONG_VALUES:
             match = _precise_enough(question, survey, tolerance, got, match)
+    if tolerance and not match.passed:
+        _require_one_answer(question, tolerance, match)
     return _within_limits(question, survey, got, match) if match.passed else match
 
 
@@ -103,7 +106,6 @@ def _precise_enough(
     for parts in _other_right_answers(question, survey, tolerance, got, miss):
         if match_strictly(tolerance, question.data, got, question.answer_with(parts)).passed:
             return Match(True, accuracy=miss.accuracy, as_published=miss.as_published)
-    _require_one_answer(question, tolerance, miss)
     return miss
 
 
@@ -163,22 +165,36 @@ def _excused(part: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) -> 
 
 
 def _require_one_answer(question: Question, tolerance: ToleranceCheck, miss: Match) -> None:
-    """Before an entry is called wrong, the reference must agree with itself on the task's own inputs."""
-    reference = question.subject.spare_reference()
+    """Before an entry is called wrong, the reference must agree with itself."""
+    answer, is_random = _sampled_answer(question, seed=None)
+    # The tolerance was never meant for a probe, so there it cannot tell whether the reference is steady.
+    if question.draw.probe and not is_random:
+        return
+    seeds = range(SEEDS_IF_RANDOM if is_random else 1)
+    others = (_sampled_answer(question, seed)[0] for seed in seeds)
+    # State can put the two sides out of step, but not before either has been called.
+    earlier = [] if question.is_first else [_sampled(question, question.expected)]
+    for other in itertools.chain(earlier, others):
+        own = tolerance.compare(question.data, other, answer)
+        noise, missed_by = own.accuracy.tolerance_used or 0.0, miss.accuracy.tolerance_used or math.inf
+        if not own.passed or (noise > MOST_OWN_NOISE and missed_by < FAR * noise):
+            raise BrokenReference(
+                "its reference gives two answers for one input, so it draws random numbers or keeps state "
+                f"between calls, and no entry can be held to it{tolerance.advice_on_noise}"
+            )
 
-    def sampled_answer(seed: int) -> Any:
-        data = question.subject.generate(question.draw._replace(probe=None))
+
+def _sampled_answer(question: Question, seed: int | None) -> tuple[Any, bool]:
+    """Another answer of the reference, and whether it drew random numbers for that."""
+    reference, data = question.subject.spare_reference(), question.subject.generate(question.draw)
+    if seed is not None:
         set_seed(seed)
-        answer = question.arranged(reference(data))
-        return question.answer_with({name: sample(part).clone() for name, part in parts_of(answer).items()})
+    states = generator_states()
+    return _sampled(question, question.arranged(reference(data))), generator_states() != states
 
-    own = tolerance.compare(question.data, sampled_answer(1), sampled_answer(2))
-    noise, missed_by = own.accuracy.tolerance_used or 0.0, miss.accuracy.tolerance_used or math.inf
-    if not own.passed or (noise > MOST_OWN_NOISE and missed_by < FAR * noise):
-        raise BrokenReference(
-            "its reference gives two answers for one input, so it draws random numbers or keeps state "
-            f"between calls, and no entry can be held to it{tolerance.advice_on_noise}"
-        )
+
+def _sampled(question: Question, answer: Any) -> Any:
+    return question.answer_with({name: sample(part).clone() for name, part in parts_of(answer).items()})
 
 
 def same_function(question: Question, got: Any) -> Match:

@@ -7,7 +7,7 @@ from kernelcup.model.python import ignoring_warnings
 
 VERSION_CHARACTERS = 12
 # Where the checker is ours and not the task's, this is part of the version. It rises when verdicts change.
-RULES_REVISION = 2
+RULES_REVISION = 3
 
 
 def version_of(files: Files, *settings: object) -> str:

@@ -72,6 +72,8 @@ class Candidate:
         self._job, self._problem, self._seeds, self._on_turn = job, problem, seeds, on_turn
         self._draws: Counter[str] = Counter()
         self._calls = 0
+        # Entries that take turns share one reference, which the other may have called.
+        self._is_first = len(job.entries) == 1
         self._probe: str | None = None
 
     def begin_case(self) -> None:
@@ -118,7 +120,9 @@ class Candidate:
         bits = self._problem.seed_bits(case.params)
         seed = self._seeds.draw(case.kind, case.number, use, self._draws[use], bits=bits)
         self._draws[use] += 1
-        return Question(self._problem, Draw(case.params, seed, case.kind == "test", self.probe))
+        is_first, self._is_first = self._is_first, False
+        draw = Draw(case.params, seed, case.kind == "test", self.probe)
+        return Question(self._problem, draw, is_first=is_first)
 
     def check(self, question: Question, output: object) -> Match:
         return self._problem.judge(question, output, as_published=self.objection is not None)

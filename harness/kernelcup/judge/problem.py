@@ -20,8 +20,9 @@ from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.model.entry import lay_out
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import TRIAL, Params, Task
-from kernelcup.tensors.inputs import flatten_inputs, set_seed
+from kernelcup.tensors.inputs import flatten_inputs
 from kernelcup.tensors.poison import poison, watching_allocations
+from kernelcup.tensors.randomness import set_seed
 
 SEED_BITS = 31
 SMALL_SEED_BITS = 14
@@ -127,8 +128,9 @@ class Problem:
             return float(flops), float(nbytes)
 
     def explain_weights(self, ask_entry: Callable[[], list[tuple[int, float]]]) -> str:
-        if not (hasattr(self._module, "explain_weights") and (entry_sums := ask_entry())):
+        if not hasattr(self._module, "explain_weights"):
             return ""
+        entry_sums = ask_entry()
         with self._task_code("explain_weights"):
             return str(self._module.explain_weights(entry_sums))
 

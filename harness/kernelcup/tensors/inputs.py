@@ -2,22 +2,13 @@
 
 import io
 import pickle
-import random
 from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
-import numpy
 import torch
 
-
-def set_seed(seed: int = 42) -> None:
-    random.seed(seed)
-    numpy.random.seed(seed)
-    # torch.manual_seed would spend most of a millisecond noting a traceback for each absent backend.
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_available():
-        torch.cuda.manual_seed_all(seed)
+from kernelcup.model.failure import Cause, Rejection
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -32,9 +23,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # A Parameter pickles as a wrapper around a plain tensor, which then comes through here.
         if type(value) is not torch.Tensor:
             return None
+        if value.layout is not torch.strided or value.is_nested:
+            raise Rejection(
+                Cause.UNSUPPORTED_TASK, "An input is sparse or nested, and only dense ones can be sent."
+            )
         if id(value) not in self._numbers:
             self._numbers[id(value)] = len(self.tensors)
-            self.tensors.append(value)
+            # Only a tensor's memory travels, and that does not show a conjugation which torch has put off.
+            self.tensors.append(value.resolve_conj().resolve_neg())
         return self._numbers[id(value)], value.requires_grad
 
 

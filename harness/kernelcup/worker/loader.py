@@ -14,6 +14,7 @@ from kernelcup.building.search_paths import include_folders, linker_flags
 from kernelcup.model.entry import COMPILED_SUFFIXES, CompileOptions, Entry
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import ADAPTER_MODULE
+from kernelcup.tensors.randomness import IMPORT_SEED, set_seed
 from kernelcup.worker.calling import spreading
 from kernelcup.worker.own_packages import import_library
 
@@ -48,6 +49,7 @@ def load_kernel(
     speed_up_builds(is_prebuild)
     mark_unfinished_builds(folder.parent)
     adapter = task_adapter()
+    set_seed(IMPORT_SEED)
     module: object
     if entry.module:
         module = import_library(entry, folder)

@@ -17,7 +17,7 @@ from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
 from kernelcup.formats.functions.parameters import Mark, Tensors, counterparts, is_statistic, with_statistics
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Params
-from kernelcup.tensors.inputs import set_seed
+from kernelcup.tensors.randomness import set_seed
 
 Answer = dict[str, Any]
 """The output, the gradients and the inputs that were written, each under the name that messages use."""

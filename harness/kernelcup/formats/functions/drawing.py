@@ -1,6 +1,5 @@
 """Draws the calls of a case, after running the reference on it to learn what they must hold."""
 
-import contextlib
 import functools
 import inspect
 import runpy
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from torch.utils._pytree import keystr, tree_leaves, tree_map_with_path
+from torch.utils._pytree import keystr, tree_map_with_path
 
 from kernelcup.correctness.answers import (
     FEW_ELEMENTS,
@@ -24,6 +23,7 @@ from kernelcup.correctness.answers import (
     size_of,
 )
 from kernelcup.correctness.match import BrokenReference
+from kernelcup.correctness.seeding import drawn_twice
 from kernelcup.diagnosis.exceptions import explain_task_error
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.formats.functions import calls, cases, trials
@@ -32,17 +32,15 @@ from kernelcup.formats.functions.parameters import VARIANCE, Tensors, is_statist
 from kernelcup.model.errors import suggestion
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import PASS, TRIAL, Params
-from kernelcup.tensors.inputs import are_equal, flatten_inputs, set_seed
+from kernelcup.tensors.inputs import are_equal
 from kernelcup.tensors.outputs import BadOutput, flatten_output
-from kernelcup.tensors.poison import poison, watching_allocations
+from kernelcup.tensors.randomness import set_seed
 
 OWN_CODE = "`inputs` or the reference"
 # A parameter that starts as ones or zeros gets this much noise, or a kernel could ignore it unseen.
 PARAMETER_NOISE = 0.25
 # The usual size of a part with few elements is taken from this many draws.
 DRAWS_FOR_FEW = 4
-# Two draws of one seed may differ by this share of their size, since a GPU adds in no fixed order.
-MOST_DRIFT = 0.01
 
 
 class Plan(NamedTuple):
@@ -116,26 +114,20 @@ class Drawer:
         return plan
 
     def _plan_draws(self, params: Params) -> Plan:
-        """The rules draw a seed again whenever they need its inputs."""
+        def draw() -> tuple[Tensors, object]:
+            call = self._call(params, 0, Plan({}))
+            return call.tensors, (call.arguments, call.keywords)
 
-        def draw() -> Call:
-            return self._call(params, 0, Plan({}))
-
-        with contextlib.ExitStack() as stack:
-            # Poison makes empty buffers equal. Torch 2.9 raises if the judge is already filling them.
-            for place in {"cpu", device()}:
-                with contextlib.suppress(RuntimeError):
-                    stack.enter_context(watching_allocations(torch.device(place), poison))
-            first, second = draw(), draw()
-            # The first draw may have filled a cache, and spent random numbers on that.
-            if not _are_alike(first, second) and not _are_alike(first := draw(), second):
-                raise BrokenReference(
-                    "`inputs` gives different values for one seed. If it has a generator of its own, give "
-                    "it the argument `seed` and seed the generator with that. Leave a buffer empty only with "
-                    "`torch.empty`"
-                )
-        kept = (name for name, t in first.tensors.items() if t.data_ptr() == second.tensors[name].data_ptr())
-        return Plan({}, kept=tuple(kept))
+        if not (draws := drawn_twice(draw, device())):
+            raise BrokenReference(
+                "`inputs` gives different values for one seed. If it has a generator of its own, give "
+                "it the argument `seed` and seed the generator with that. Leave a buffer empty only with "
+                "`torch.empty`"
+            )
+        (first, _), (second, _) = draws
+        return Plan(
+            {}, kept=tuple(name for name in first if first[name].data_ptr() == second[name].data_ptr())
+        )
 
     def _plan_forward(self, params: Params, plan: Plan) -> Plan:
         call = self._call(params, 0, plan)
@@ -253,24 +245,6 @@ def _copied(call: Call) -> Call:
     # In a trial of strides, the right answer is the one for contiguous inputs.
     layout = torch.contiguous_format if call.is_strided else torch.preserve_format
     return replace(call, tensors={name: t.clone(memory_format=layout) for name, t in call.tensors.items()})
-
-
-def _are_alike(first: Call, second: Call) -> bool:
-    def numbers(call: Call) -> list[float]:
-        return [
-            leaf for leaf in tree_leaves((call.arguments, call.keywords)) if isinstance(leaf, int | float)
-        ]
-
-    def is_near(one: torch.Tensor, other: torch.Tensor) -> bool:
-        is_comparable = one.shape == other.shape and one.dtype != torch.float4_e2m1fn_x2
-        return is_comparable and gap(one, other).rms <= MOST_DRIFT * size_of(one)
-
-    ones, others = flatten_inputs(first)[1], flatten_inputs(second)[1]
-    return (
-        len(ones) == len(others)
-        and all(are_equal(*pair) or is_near(*pair) for pair in zip(ones, others, strict=True))
-        and f"{numbers(first)}" == f"{numbers(second)}"
-    )
 
 
 def _chosen(choice: bool | list[str], names: list[str], option: str) -> list[str]:

@@ -17,7 +17,7 @@ from kernelcup.correctness.match import (
     kind_of,
     match_outputs,
 )
-from kernelcup.tensors.inputs import set_seed
+from kernelcup.tensors.randomness import set_seed
 
 __all__ = [
     "DeterministicContext",
