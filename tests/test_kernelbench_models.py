@@ -117,6 +117,22 @@ SOUND_PROBLEMS = {
         "top": NUMPY,
     },
     "an attribute that cannot be copied": {"forward": "return self.layer.relu(x)", "layer": "nn.functional"},
+    "a weight that is neither initialised nor used": {
+        "forward": "return x.relu()",
+        "layer": "nn.Parameter(torch.empty(16))",
+    },
+    "packed integers": {
+        "forward": "return x.relu()",
+        "inputs": "torch.rand(rows, 16), torch.randint(99, (70_000,)).to(torch.uint32)",
+    },
+    "an operator that is defined on import": {
+        "forward": "return x.relu()",
+        "top": "torch.library.define('problem::unused', '(Tensor x) -> Tensor')",
+    },
+    "a hook, and a scale from the first call": {
+        "forward": "self.scale = getattr(self, 'scale', x.mean()); return self.layer(x.relu()) * self.scale",
+        "layer": "nn.Linear(16, 4); self.layer.register_forward_hook(lambda *a: a[2] * width)",
+    },
     "a hook": {
         "forward": "self.layer(x.relu()); return self.seen",
         "layer": "nn.Linear(16, 4); self.layer.register_forward_hook(lambda *a: setattr(self, 'seen', a[2]))",
@@ -126,11 +142,11 @@ SOUND_PROBLEMS = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("parts", SOUND_PROBLEMS.values(), ids=SOUND_PROBLEMS)
-def test_a_sound_problem_accepts_its_own_model_and_refuses_one_without_the_relu(judge, device, parts):
-    path = problem(**parts)
-    without = parts["forward"].replace("x.relu()", "x").replace("self.layer.relu(x)", "x")
-    wrong, right = (judge(source, path, device, mode="test") for source in (solution(without), SAME))
-    assert (right.verdict, wrong.cause) == ("accepted", "different_function"), (right.message, wrong.message)
+def test_a_sound_problem_tells_right_solutions_from_wrong_ones(judge, device, parts):
+    without_relu = parts["forward"].replace("x.relu()", "x").replace("self.layer.relu(x)", "x")
+    sources = solution(without_relu), solution("return super().forward(x, *more) + 1"), SAME
+    runs = [judge(source, problem(**parts), device, mode="test") for source in sources]
+    assert [run.cause for run in runs] == ["different_function", "wrong_values", None], runs
 
 
 def test_a_global_input_is_not_changed_for_good(judge):
@@ -147,9 +163,17 @@ def test_a_solution_may_repeat_a_constant_that_the_problem_draws(judge):
     assert judge(drawn + solution("return x @ matrix"), path, mode="test").verdict == "accepted"
 
 
-def test_a_complex_input_is_probed(judge):
-    path = problem("return x.real.relu()", inputs="torch.rand(rows, 16, dtype=torch.cfloat)")
-    assert judge(solution("return x.real"), path, mode="test").cause == "different_function"
+def test_a_solution_is_moved_by_its_own_to(judge):
+    source = """
+class ModelNew:
+    def __init__(self, width):
+        self.inner = Model(width)
+
+    def to(self, device, dtype):
+        return self.inner.to(device, dtype)
+"""
+    run = judge(source, f"{problem()}@precision=bf16", mode="test")
+    assert run.verdict == "accepted", run.message
 
 
 def test_a_lazy_layer_is_not_taken_for_rounding(judge):

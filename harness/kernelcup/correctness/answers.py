@@ -13,6 +13,13 @@ LEAST_QUANTISED_SIZE = 4
 # A part with fewer elements may be near zero, or near another answer, by chance. So several are drawn.
 FEW_ELEMENTS = 64
 WHOLE = "the output"
+# Torch cannot `take` from these, nor from most dtypes of one byte.
+TAKEN_AS = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    torch.complex32: torch.int32,
+}
 
 Parts = dict[str, torch.Tensor]
 """An answer's tensors and numbers, by names such as `the output[1]`."""
@@ -154,7 +161,8 @@ def sample(part: torch.Tensor) -> torch.Tensor:
         return part
     # An odd step visits every column of a width that is a power of two.
     places = torch.arange(0, part.numel(), part.numel() // SAMPLED_ELEMENTS | 1, device=part.device)
-    return part.view(torch.uint8).take(places).view(part.dtype) if part.itemsize == 1 else part.take(places)
+    bits = torch.uint8 if part.itemsize == 1 else TAKEN_AS.get(part.dtype)
+    return part.view(bits).take(places).view(part.dtype) if bits else part.take(places)
 
 
 def _sum_of_squares(scratch: torch.Tensor, largest: float) -> float:

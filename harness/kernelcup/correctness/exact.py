@@ -106,8 +106,11 @@ class Question:
 
     def _is_only_masked(self, name: str) -> bool:
         """Infinities that the task's own inputs give at the same places are a mask, and no overflow."""
-        part, usual = self.parts[name], self._usual().parts[name]
-        return part.itemsize > 1 and not part.isnan().any() and torch.equal(part.isinf(), usual.isinf())
+        part = self.parts[name]
+        # The part is read first, since a reference may answer the usual question in the same buffer.
+        if part.itemsize == 1 or part.isnan().any():
+            return False
+        return torch.equal(part.isinf(), self._usual().parts[name].isinf())
 
     def _usual(self) -> "Question":
         return Question(self.subject, self.draw._replace(probe=None), is_put_to_an_entry=False)

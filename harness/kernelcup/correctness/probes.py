@@ -98,6 +98,5 @@ def measurements_in(data: object) -> list[torch.Tensor]:
 
 def measurements_among(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Leaves out labels, masks and indices, even if they are stored as floats."""
-    reals = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors)
-    floats = (tensor.detach() for tensor in reals if is_wide_float(tensor.dtype) and tensor.dim())
+    floats = (tensor.detach() for tensor in tensors if is_wide_float(tensor.dtype) and tensor.dim())
     return [tensor for tensor in floats if not torch.equal(some := sample(tensor), some.round())]

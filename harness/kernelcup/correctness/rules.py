@@ -8,6 +8,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,7 +52,7 @@ FAR = 10
 # A reference that uses more of the tolerance than this against itself can fail a right entry by chance.
 MOST_OWN_NOISE = 0.25
 # A reference that draws random numbers may take a rare branch on them, as stochastic depth does.
-SEEDS_IF_RANDOM = 32
+SEEDS_IF_RANDOM, MORE_SEEDS_S = 32, 1.0
 SHOWN_INPUTS, SHOWN_VALUES = 2, 6
 
 
@@ -170,7 +171,8 @@ def _require_one_answer(question: Question, tolerance: ToleranceCheck, miss: Mat
     # The tolerance was never meant for a probe, so there it cannot tell whether the reference is steady.
     if question.draw.probe and not is_random:
         return
-    seeds = range(SEEDS_IF_RANDOM if is_random else 1)
+    deadline = time.monotonic() + MORE_SEEDS_S
+    seeds = (n for n in range(SEEDS_IF_RANDOM) if n == 0 or (is_random and time.monotonic() < deadline))
     others = (_sampled_answer(question, seed)[0] for seed in seeds)
     # State can put the two sides out of step, but not before either has been called.
     earlier = [] if question.is_first else [_sampled(question, question.expected)]

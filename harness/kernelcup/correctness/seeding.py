@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelcup.correctness.answers import gap, sample, size_of
 from kernelcup.correctness.survey import DRAWS_FOR_FEW
@@ -34,23 +35,29 @@ def drawn_twice(draw: Callable[[], Drawn], device: str) -> tuple[Drawn, Drawn] |
     return (first, second) if is_seeded else None
 
 
-def repeatable(draw: Callable[[int], Drawn], device: str) -> Callable[[int], Drawn]:
-    """Makes `draw` give the same values for one seed, in tensors that the caller may change."""
-    if not (draws := drawn_twice(lambda: draw(0), device)):
-        # It has a generator of its own, so the latest draws are remembered.
-        draw = functools.lru_cache(REMEMBERED_DRAWS)(draw)
-        draws = draw(0), draw(0)
-    is_kept = [
-        isinstance(one, torch.Tensor) and one.data_ptr() == other.data_ptr()
-        for one, other in zip(*map(tree_leaves, draws), strict=False)
-    ]
+class Repeatable(Generic[Drawn]):
+    """Makes a function give the same values for one seed, in tensors that the caller may change."""
 
-    def with_copies(seed: int) -> Drawn:
-        leaves, structure = tree_flatten(draw(seed))
-        copies = [leaf.clone() if kept else leaf for leaf, kept in zip(leaves, is_kept, strict=True)]
-        return tree_unflatten(copies, structure)  # type: ignore[no-any-return]
+    def __init__(self, draw: Callable[[int], Drawn], device: str) -> None:
+        storages: list[weakref.ref[torch.UntypedStorage]] = []
 
-    return with_copies if any(is_kept) else draw
+        def draw_samples() -> object:
+            drawn = draw(0)
+            storages.extend(weakref.ref(tensor.untyped_storage()) for tensor in flatten_inputs(drawn)[1])
+            return tree_map_only(torch.Tensor, lambda tensor: sample(tensor.detach()).clone(), drawn)
+
+        # With a generator of its own, it gives a seed's values again only if they are remembered.
+        is_seeded = drawn_twice(draw_samples, device) is not None
+        self._draw = functools.lru_cache(0 if is_seeded else REMEMBERED_DRAWS)(draw)
+        # Memory that outlives a draw is that of a global tensor.
+        self._copies = not is_seeded or any(storage() is not None for storage in storages)
+
+    def __call__(self, seed: int) -> Drawn:
+        drawn = self._draw(seed)
+        return tree_map_only(torch.Tensor, torch.clone, drawn) if self._copies else drawn
+
+    def forget(self) -> None:
+        self._draw.cache_clear()
 
 
 def _are_alike(first: object, second: object) -> bool:

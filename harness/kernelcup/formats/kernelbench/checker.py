@@ -1,20 +1,23 @@
 """Gives a KernelBench problem the functions of a task's reference.py, and the worker its adapter."""
 
 import importlib.util
+import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
+from torch.utils._pytree import tree_map_only
 
+from kernelcup.correctness.answers import sample
 from kernelcup.correctness.match import BrokenReference, Tolerance, ToleranceCheck, match_outputs
-from kernelcup.correctness.seeding import drawn_twice, repeatable
-from kernelcup.formats.kernelbench.models import DTYPES, BuiltModel, Inputs, dense_tensors, placed
+from kernelcup.correctness.seeding import Repeatable
+from kernelcup.formats.kernelbench.models import DTYPES, BuiltModel, Inputs, placed
 from kernelcup.formats.kernelbench.names import PROBLEM_MODULE, SETTINGS_FILE, Settings
 from kernelcup.tensors.outputs import BadOutput, flatten_output
-from kernelcup.tensors.poison import is_unwritten
+from kernelcup.tensors.poison import poison, watching_allocations
 from kernelcup.tensors.randomness import IMPORT_SEED, set_seed
 
 # Two draws of the same weights add up to the same within this share of their norm, in any order.
@@ -23,8 +26,8 @@ WEIGHT_SUM_TOLERANCE = 1e-3
 MOST_SPARE_BYTES = 1 << 30
 # A call on larger inputs would seldom fit in the memory that a warm-up gets.
 MOST_WARM_UP_BYTES = 512 << 20
-# A model up to this size is built in some hundredths of a second.
-QUICKLY_BUILT_BYTES = 8 << 20
+# A model up to this size is built in about a tenth of a second.
+QUICKLY_BUILT_BYTES = 32 << 20
 
 
 class ModelProblem:
@@ -41,7 +44,7 @@ class ModelProblem:
         self._seed, self._device = 0, "cpu"
         self._model: BuiltModel | None = None
         self._unused: BuiltModel | None = None
-        self._inputs: Callable[[int], Inputs] | None = None
+        self._inputs: Repeatable[Inputs] | None = None
         self.check_implementation = ToleranceCheck(
             self.ref_kernel,
             lambda data, got, expected: match_outputs(got, expected, tolerance),
@@ -71,18 +74,22 @@ class ModelProblem:
 
     def weight_sums(self) -> list[tuple[int, float]]:
         """The size and the sum of each of the model's weights, which no renaming or transposing changes."""
-        return [(weight.numel(), _sum_of(weight)) for weight in self._built().weights().values()]
+        weights = self._model.weights().values() if self._model else ()
+        return [(weight.numel(), _sum_of(weight)) for weight in weights]
 
     def explain_weights(self, entry_sums: list[tuple[int, float]]) -> str:
         """Names the weights for which the entry has some of the same size, and none of the same sum."""
         differing, weights = [], self._built().weights()
+        if _bytes_of(weights) <= QUICKLY_BUILT_BYTES and not self._follows_its_seed:
+            raise BrokenReference(
+                "no seed fixes the weights of `Model`, so no solution can have the same. It must initialise "
+                "each of them, from the global generators"
+            )
         for name, weight in weights.items():
             total, allowed = _sum_of(weight), WEIGHT_SUM_TOLERANCE * float(weight.abs().float().norm())
             matches = [abs(other - total) <= allowed for size, other in entry_sums if size == weight.numel()]
             if matches and not any(matches):
                 differing.append(name)
-        if differing or _bytes_of(weights) <= QUICKLY_BUILT_BYTES:
-            self._require_seeded_weights()
         if not differing:
             return ""
         names = ", ".join(f"`{name}`" for name in differing[:3])
@@ -98,19 +105,21 @@ class ModelProblem:
             self._model, self._unused = self._unused, None
             return
         self._seed, self._device, self._model, self._unused = seed, device, None, None
-        self._import_again()
+        # Each worker imports the problem anew, so no earlier run may linger in its globals here.
+        self._module = sys.modules[PROBLEM_MODULE] = self._imported_again()
         model = self._built()
         if _bytes_of(model.weights()) <= MOST_SPARE_BYTES:
-            spare = model.spare()
-            self._unused = None if spare is model else spare
+            self._unused = model.spare()
 
     def end_run(self) -> None:
         """Frees the weights, since a judge stays warm while other tasks use the card."""
         self._model = self._unused = None
+        if self._inputs:
+            self._inputs.forget()
 
     def generate_input(self, seed: int, device: str) -> Inputs:
         self._device = device
-        self._inputs = self._inputs or repeatable(partial(self._draw, device=device), device)
+        self._inputs = self._inputs or Repeatable(partial(self._draw, device=device), device)
         return self._inputs(seed)
 
     def ref_kernel(self, data: Inputs) -> Any:
@@ -122,26 +131,31 @@ class ModelProblem:
             drawn = self._module.get_inputs()
         return placed(drawn, device, DTYPES[self._settings.precision])
 
-    def _require_seeded_weights(self) -> None:
-        """Builds the model twice more, as two workers would. Its buffers and globals count as weights too."""
+    @cached_property
+    def _follows_its_seed(self) -> bool:
+        """Whether two workers' models would agree, whatever lies in the memory that they leave empty."""
 
-        def draw() -> tuple[dict[str, torch.Tensor], list[torch.Tensor]]:
-            self._import_again()
-            model = self._build(self._module.Model, self._seed, "cpu")
-            return model.weights(), [*model.tensors(), *dense_tensors(self.names)]
+        def answer(fill: Callable[[torch.Tensor], Any]) -> Any:
+            with watching_allocations(torch.device("cpu"), fill):
+                module = self._imported_again()
+                model = BuiltModel(
+                    module.Model, module.get_init_inputs, self._settings, self._seed, self._device
+                )
+            whole = model(self.generate_input(0, self._device))
+            return tree_map_only(torch.Tensor, lambda part: sample(part).clone(), whole)
 
-        draws = drawn_twice(draw, "cpu")
-        weights = draws[0][0].values() if draws else ()
-        if not draws or any(weight.numel() and is_unwritten(weight).all() for weight in weights):
-            raise BrokenReference(
-                "no seed fixes the weights of `Model`, so no solution can have the same. It must initialise "
-                "each of them, from the global generators"
-            )
+        return self.check_implementation.compare(None, answer(poison), answer(torch.zero_)).passed
 
-    def _import_again(self) -> None:
-        """Each worker imports the problem anew, so nothing earlier may linger in its globals here."""
+    def _imported_again(self) -> Any:
+        spec: Any = self._module.__spec__
+        module = importlib.util.module_from_spec(spec)
         set_seed(IMPORT_SEED)
-        importlib.reload(self._module)
+        try:
+            spec.loader.exec_module(module)
+        except Exception:
+            # Some files can run only once in a process, such as one that defines an operator.
+            return self._module
+        return module
 
     def _built(self) -> BuiltModel:
         if self._model is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,9 +10,8 @@ from typing import Any
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, is_lazy
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from kernelcup.diagnosis.tracebacks import is_out_of_memory
 from kernelcup.formats.kernelbench.names import Settings
 from kernelcup.tensors.randomness import generator_states, restore_generators, set_seed
 
@@ -39,10 +39,8 @@ class BuiltModel:
             set_seed(seed)
             arguments, keywords = _split_arguments(placed(get_init_inputs(), device, dtype))
             set_seed(seed)
-            self._model = model_class(*arguments, **keywords).to(device=device)
-            if self._layers:
-                # A module's own `to(dtype)` would drop the imaginary part of its complex weights.
-                self._model._apply(partial(_place, device=device, dtype=dtype))
+            self._model = _moved(model_class(*arguments, **keywords), device, dtype)
+        self._build_again = partial(BuiltModel, model_class, get_init_inputs, settings, seed, device)
         self._after_building: bytes | None = generator_states()
         draws = torch.get_rng_state()
         for layer in self._layers:
@@ -60,26 +58,21 @@ class BuiltModel:
             return self._model(*data)
 
     def spare(self) -> "BuiltModel":
-        """A copy, whose calls leave no trace here. A model that cannot be copied stands in for itself."""
-        # A copy's hook would still write to this model, if it closes over it.
-        if any(layer._forward_hooks for layer in self._layers):
-            return self
+        """A copy, whose calls leave no trace here. A model that cannot be copied is built again."""
+        if any(
+            _closes_over_a_module(hook) for layer in self._layers for hook in layer._forward_hooks.values()
+        ):
+            return self._build_again()
         # Torch cannot copy a lazy norm's statistics before they exist.
         buffers = (buffer for layer in self._layers for buffer in layer.buffers(recurse=False))
         try:
             return copy.deepcopy(self, {id(b): UninitializedBuffer() for b in buffers if is_lazy(b)})
-        except (TypeError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                raise
-            return self
+        except (TypeError, RuntimeError):
+            return self._build_again()
 
     def weights(self) -> dict[str, torch.Tensor]:
         named = self._model.named_parameters() if self._layers else ()
-        return {name: weight.detach() for name, weight in named if _is_dense(weight)}
-
-    def tensors(self) -> list[torch.Tensor]:
-        """Its parameters, its buffers, and the tensors that are plain attributes."""
-        return dense_tensors([vars(layer) for layer in self._layers])
+        return {name: w.detach() for name, w in named if not is_lazy(w) and w.layout is torch.strided}
 
     @property
     def _layers(self) -> list[torch.nn.Module]:
@@ -94,12 +87,18 @@ def _place(tensor: torch.Tensor, device: str, dtype: torch.dtype) -> torch.Tenso
     return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
 
 
-def dense_tensors(values: object) -> list[torch.Tensor]:
-    return [leaf.detach() for leaf in tree_leaves(values) if _is_dense(leaf)]
+def _moved(model: Any, device: str, dtype: torch.dtype) -> Any:
+    """A solution may count on a `to` of its own, but torch's drops the imaginary part of complex weights."""
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+    if any(tensor.dtype.is_complex for tensor in tensors):
+        return model._apply(partial(_place, device=device, dtype=dtype))
+    return model.to(device=device, dtype=dtype)
 
 
-def _is_dense(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not is_lazy(value) and value.layout is torch.strided
+def _closes_over_a_module(hook: object) -> bool:
+    """In a copy of the model, such a hook would still write to the original."""
+    values = inspect.getclosurevars(hook).nonlocals.values() if inspect.isfunction(hook) else ()
+    return any(isinstance(value, torch.nn.Module) for value in values)
 
 
 def _draw_late(
