@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelbench_support import problem
+from kernelbench_support import problem, solution
 from kernelcup.correctness.answers import gap
 from kernelcup.correctness.probes import PROBES, apply_probe
 from kernelcup.correctness.ties import tied_parts
@@ -30,10 +30,6 @@ class ModelNew(Model):
         {forward}
 """
 LAUNCH = "kernel[(1,)](x, out, x.numel(), 512)"
-
-
-def solution(forward):
-    return f"class ModelNew(Model):\n    def forward(self, x, *more):\n        {forward}\n"
 
 
 def blend_with(*changes, **files):
@@ -127,6 +123,16 @@ def make_match_reference(reference, rtol, atol, same_dtype):
     assert (run.verdict, run.as_published) == ("wrong_answer", True) and "narrowed" in run.message
     coarse = "def run(x, settings, out):\n    return (x.bfloat16().tanh() * settings['weight']).float()\n"
     assert judge(coarse, task).verdict == "accepted"
+
+
+def test_a_reference_may_give_every_answer_in_one_buffer(judge_on, judge):
+    reusing = 'return torch.mul(x.tanh(), settings["weight"], out=BUFFERS.setdefault(x.shape, x.clone()))'
+    task = blend_with(
+        ('return torch.tanh(x) * settings["weight"]', reusing), ("COLUMNS = ", "BUFFERS = {}\nCOLUMNS = ")
+    )
+    assert judge_on("cpu").check_task(task).is_sound
+    assert judge(PLAIN, task, mode="test").verdict == "accepted"
+    assert judge("def run(x, settings, out):\n    return x\n", task).verdict == "wrong_answer"
 
 
 def test_a_hand_written_checker_that_passes_zeros_is_narrowed_too(judge):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 # Outputs reach 8 GB, so they are worked on in pieces of this many elements.
 PIECE_ELEMENTS = 1 << 25
@@ -74,6 +75,10 @@ def with_parts(answer: Any, changed: Mapping[str, torch.Tensor], name: str = WHO
     if isinstance(answer, dict):
         return Named(items) if isinstance(answer, Named) else items
     return (tuple if isinstance(answer, tuple) else list)(items.values())
+
+
+def copied(answer: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.clone, answer)
 
 
 def paired(got: object, expected: object) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from kernelcup.correctness.answers import (
     Parts,
+    copied,
     gap,
     is_finite,
     is_integral,
@@ -61,6 +62,8 @@ class Subject(Protocol):
     device: torch.device
     tolerance: ToleranceCheck | None
     """It is None if the task's checker is more than a tolerance."""
+    reuses_memory: bool
+    """Whether the reference has been seen to give two answers in the same buffer."""
 
     def generate(self, draw: Draw) -> Any: ...
 
@@ -88,7 +91,7 @@ class Question:
             # The task's own checker may be about to change the inputs, or may have done so.
             return self.ask_again()
         reference = tolerance.reference if self._is_put_to_an_entry else self.subject.spare_reference()
-        return self.arranged(reference(self.data))
+        return self._kept(reference(self.data))
 
     @cached_property
     def parts(self) -> Parts:
@@ -107,7 +110,6 @@ class Question:
     def _is_only_masked(self, name: str) -> bool:
         """Infinities that the task's own inputs give at the same places are a mask, and no overflow."""
         part = self.parts[name]
-        # The part is read first, since a reference may answer the usual question in the same buffer.
         if part.itemsize == 1 or part.isnan().any():
             return False
         return torch.equal(part.isinf(), self._usual().parts[name].isinf())
@@ -125,7 +127,10 @@ class Question:
             for setting in within:
                 settings.enter_context(setting)
             answer = reference(data)
-        return self.arranged(answer)
+        return self._kept(answer)
+
+    def _kept(self, answer: Any) -> Any:
+        return self.arranged(copied(answer) if self.subject.reuses_memory else answer)
 
     @cached_property
     def without_tf32(self) -> Parts:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelcup.correctness.answers import gap, sample, size_of
+from kernelcup.correctness.answers import copied, gap, sample, size_of
 from kernelcup.correctness.survey import DRAWS_FOR_FEW
 from kernelcup.tensors.inputs import are_equal, flatten_inputs
 from kernelcup.tensors.poison import poison, watching_allocations
@@ -54,7 +54,7 @@ class Repeatable(Generic[Drawn]):
 
     def __call__(self, seed: int) -> Drawn:
         drawn = self._draw(seed)
-        return tree_map_only(torch.Tensor, torch.clone, drawn) if self._copies else drawn
+        return copied(drawn) if self._copies else drawn
 
     def forget(self) -> None:
         self._draw.cache_clear()

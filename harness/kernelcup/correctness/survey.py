@@ -113,6 +113,12 @@ def _draw_answers(subject: Subject, params: Params, probe: str | None) -> tuple[
     others = [
         {name: part for name, part, _ in paired(ask(2 + n).expected, question.expected)} for n in range(count)
     ]
+    shares_memory = any(
+        part.numel() and part.data_ptr() == right[name].data_ptr() for name, part in others[0].items()
+    )
+    if shares_memory and not subject.reuses_memory:
+        subject.reuses_memory = True
+        return _draw_answers(subject, params, probe)
     other = sorted(others, key=distance)[count // 2] if count > 1 else others[0]
     # Where the shapes follow the seed, no other answer fits. Where the inputs do not, there is no other.
     if other.keys() == right.keys() and (distance(other) or _inputs_vary(subject, params)):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kernelcup.correctness import rules
+from kernelcup.correctness.answers import copied
 from kernelcup.correctness.exact import Draw, Question
 from kernelcup.correctness.match import BrokenReference, Match, Reference, ToleranceCheck
 from kernelcup.correctness.probes import PROBES, UnfitProbe, apply_probe
@@ -39,6 +40,7 @@ class Problem:
         self._seed_bits: int | None = None
         self._model_seed: int | None = None
         self._surveys: dict[str, Survey] = {}
+        self.reuses_memory = False
         self.unfit_probes: frozenset[str] = frozenset()
         self._input_dtypes: dict[str, set[torch.dtype]] = {}
         lay_out({**task.files, **task.assets}, self._folder)
@@ -110,7 +112,7 @@ class Problem:
 
     def reference(self, data: Any) -> Any:
         with self._task_code("ref_kernel"):
-            return self.spare_reference()(data)
+            return copied(self.spare_reference()(data))
 
     def spare_reference(self) -> Reference:
         if self.tolerance is None:
