@@ -76,6 +76,8 @@ def judge_variants(problem: Problem) -> Row:
     survey = problem.survey({})
     row: Row = {"timed_on": survey.timed_on, "narrowed": any(survey.limits.values()), "variants": {}}
     row["task_error"] = "constant_answer" if problem.ranks_nobody({}) else None
+    # A model and its copy draw the same random numbers in their first calls, which would hide a dropout.
+    parts_of(Question(problem, Draw({}, STORED_SEED)).expected)
     left = variants_of(problem)
     for seed, probe in enumerate([None, *survey.probes], FIRST_SEED):
         question = Question(problem, Draw({}, seed, probe=probe))

@@ -1,6 +1,8 @@
 """KernelBench's problems, solutions, settings, scores and files."""
 
 import json
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -74,6 +76,19 @@ def test_checking_a_problem_whose_model_keeps_a_buffer_finds_it_sound(judge_on):
     forward = "self.last = getattr(self, 'last', x.clone()).copy_(x) + 0; return self.layer(self.last)"
     soundness = judge_on("cpu").check_task(problem(forward))
     assert soundness.is_sound, (soundness.failure, soundness.flaws)
+
+
+def test_the_mutants_of_a_problem_leave_out_only_its_own_operations():
+    script = f"""
+import torch
+from kernelcup.correctness import exact, mutants
+from kernelcup.formats.catalog import find_task
+from kernelcup.judge.problem import Problem
+problem = Problem(find_task({problem("return self.layer(x).relu()")!r}), torch.device("cpu"))
+print(*mutants.wrong_kernels(problem.spare_reference(), problem.generate(exact.Draw({{}}, 1))), sep="; ")
+"""
+    listed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert re.findall("`(.*?)`", listed) == ["linear", "relu"]
 
 
 def test_settings_are_part_of_a_tasks_name_and_version():

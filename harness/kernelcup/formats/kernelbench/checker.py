@@ -170,7 +170,9 @@ def _comparable_answer(model: BuiltModel, data: Inputs) -> Any:
     """A survey asks for this before any entry is called, so none is blamed for returning the same."""
     answer = model(data)
     try:
-        flatten_output(answer)
+        # A mutant would take these operations for the model's own.
+        with torch._C.DisableTorchFunction():
+            flatten_output(answer)
     except BadOutput as error:
         raise BrokenReference(f"no solution can be compared with `Model`, since {error}") from None
     if answer is None:
