@@ -170,6 +170,11 @@ def sample(part: torch.Tensor) -> torch.Tensor:
     return part.view(bits).take(places).view(part.dtype) if bits else part.take(places)
 
 
+def sampled(values: Any) -> Any:
+    """A small copy, which keeps none of the tensors' memory alive."""
+    return tree_map_only(torch.Tensor, lambda tensor: sample(tensor.detach()).clone(), values)
+
+
 def _sum_of_squares(scratch: torch.Tensor, largest: float) -> float:
     """Unscaled, the squares of very small or very large values would leave the range of fp32."""
     return (largest * float(torch.linalg.vector_norm(scratch.div_(largest)))) ** 2 if largest else 0.0

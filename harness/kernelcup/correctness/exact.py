@@ -99,7 +99,7 @@ class Question:
 
     @cached_property
     def is_fit(self) -> bool:
-        """Whether the reference's answer to a probe is finite. Raises `UnfitProbe` if there is no answer."""
+        """Whether the answer to a probe is finite, but for a mask. Raises `UnfitProbe` if there is none."""
         try:
             return all(is_finite(part) or self._is_only_masked(name) for name, part in self.parts.items())
         except Exception as error:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from kernelcup.correctness.answers import copied, gap, sample, size_of
+from kernelcup.correctness.answers import copied, gap, sample, sampled, size_of
 from kernelcup.correctness.survey import DRAWS_FOR_FEW
 from kernelcup.tensors.inputs import are_equal, flatten_inputs
 from kernelcup.tensors.poison import poison, watching_allocations
@@ -44,7 +44,7 @@ class Repeatable(Generic[Drawn]):
         def draw_samples() -> object:
             drawn = draw(0)
             storages.extend(weakref.ref(tensor.untyped_storage()) for tensor in flatten_inputs(drawn)[1])
-            return tree_map_only(torch.Tensor, lambda tensor: sample(tensor.detach()).clone(), drawn)
+            return sampled(drawn)
 
         # With a generator of its own, it gives a seed's values again only if they are remembered.
         is_seeded = drawn_twice(draw_samples, device) is not None

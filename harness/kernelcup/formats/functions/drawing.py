@@ -166,11 +166,8 @@ class Drawer:
         A bias before a softmax has such a one. It shows by not tripling when the incoming gradient does.
         """
         tripled = {name: 3 * tensor for name, tensor in call.tensors.items() if name.startswith(INCOMING)}
-        once, thrice = (
-            self.right_answer(call),
-            self.right_answer(replace(call, tensors=call.tensors | tripled)),
-        )
-
+        once = self.right_answer(call)
+        thrice = self.right_answer(replace(call, tensors=call.tensors | tripled))
         given = [name for name in map(calls.gradient_name, call.differentiated) if once[name] is not None]
         noise = [n for n in given if size_of(once[n]) < gap(3 * once[n], thrice[n]).rms < torch.inf]
         if given == noise:

@@ -9,9 +9,8 @@ from typing import Any
 
 import msgspec
 import torch
-from torch.utils._pytree import tree_map_only
 
-from kernelcup.correctness.answers import sample
+from kernelcup.correctness.answers import sampled
 from kernelcup.correctness.match import BrokenReference, Tolerance, ToleranceCheck, match_outputs
 from kernelcup.correctness.seeding import Repeatable
 from kernelcup.formats.kernelbench.models import DTYPES, BuiltModel, Inputs, placed
@@ -26,7 +25,7 @@ WEIGHT_SUM_TOLERANCE = 1e-3
 MOST_SPARE_BYTES = 1 << 30
 # A call on larger inputs would seldom fit in the memory that a warm-up gets.
 MOST_WARM_UP_BYTES = 512 << 20
-# A model up to this size is built in about a tenth of a second.
+# A model up to this size is built twice in about a tenth of a second.
 QUICKLY_BUILT_BYTES = 32 << 20
 
 
@@ -141,8 +140,7 @@ class ModelProblem:
                 model = BuiltModel(
                     module.Model, module.get_init_inputs, self._settings, self._seed, self._device
                 )
-            whole = model(self.generate_input(0, self._device))
-            return tree_map_only(torch.Tensor, lambda part: sample(part).clone(), whole)
+            return sampled(model(self.generate_input(0, self._device)))
 
         return self.check_implementation.compare(None, answer(poison), answer(torch.zero_)).passed
 
