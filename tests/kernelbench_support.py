@@ -2,6 +2,8 @@
 
 from support import write
 
+SAME = "ModelNew = Model\n"
+
 
 def problem(
     forward="return self.layer(x)",

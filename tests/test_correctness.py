@@ -9,13 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelbench_support import problem, solution
+from kernelbench_support import SAME, problem, solution
 from kernelcup.correctness.answers import gap
 from kernelcup.correctness.probes import PROBES, apply_probe
 from kernelcup.correctness.ties import tied_parts
 from support import BLEND, DEVICES, PLAIN, cli, write
 
-SAME = "ModelNew = Model"
 TRITON = """import triton
 import triton.language as tl
 

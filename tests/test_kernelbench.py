@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelbench_support import problem, solution
+from kernelbench_support import SAME, problem, solution
 from kernelcup import InputError
 from kernelcup.formats.catalog import find_task, list_tasks
 from kernelcup.model.run import Environment, Verdict
@@ -16,7 +16,6 @@ from kernelcup.results.store import Store
 from kernelcup.sweep.summary import SweepCounts
 from support import DEVICES, cli, cli_json, make_run, write
 
-SAME = "ModelNew = Model\n"
 # Other names for the same draws, and no import of what the problem has imported.
 REPACKED = """
 class ModelNew(nn.Module):

@@ -2,14 +2,11 @@
 
 import pytest
 
-from kernelbench_support import problem, solution
+from kernelbench_support import SAME, problem, solution
 from support import DEVICES
 
-SAME = "ModelNew = Model\n"
 SIZED = "def ModelNew(width):\n    return nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 8), nn.Linear(8, 4))\n"
 MADE_AT_ONCE = "def ModelNew(width):\n    return nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4))\n"
-
-
 NUMPY = "import functools, random\nimport numpy as np\n"
 
 
@@ -63,6 +60,11 @@ def test_a_lazy_norm_is_judged(judge, device):
 def test_a_model_that_draws_in_every_call_is_not_held_against_its_own_copy(judge, forward, only):
     run = judge(SAME, problem(forward), seed=1, **only)
     assert run.verdict == "task_error" and "two answers" in run.message
+
+
+def test_no_entry_is_blamed_where_the_model_has_a_dropout(judge):
+    run = judge(solution("return x"), problem("return nn.functional.dropout(x)"), mode="test")
+    assert run.verdict == "task_error"
 
 
 def test_a_rare_random_branch_is_not_held_against_an_entry(judge):
