@@ -47,7 +47,8 @@ def blend_with(*changes, **files):
         ("x.relu()", "x + 0", "signed"),
         ("x.clamp(-3, 3)", "x + 0", "large"),
         ("(x * 4).softmax(1)", "(x * 4).exp() / (x * 4).exp().sum(1, keepdim=True)", "large"),
-        ("(x * 1e-3).mean(0) + 1", "(x[:16] * 1e-3).mean(0) + 1", None),
+        # These two means differ by at most 1.5e-4 on any draw, and the published rule allows 2e-4.
+        ("(x * 3e-4).mean(0) + 1", "(x[:16] * 3e-4).mean(0) + 1", None),
     ],
 )
 def test_another_function_is_refused_though_the_published_rule_passes_it(judge, forward, mine, probe):
