@@ -91,10 +91,31 @@ def test_state_excuses_a_miss_only_after_the_first_call(judge, forward, entry, v
     assert judge(solution(entry) if entry else SAME, problem(forward), mode="test").verdict == verdict
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_drift_of_a_state_is_not_taken_for_rounding(judge, device):
+    drifting = "self.scale = getattr(self, 'scale', 1) * 1.02; return {}.float() * self.scale"
+    path = problem(drifting.format("(x.half() * 1.1)"))
+    sources = (solution(drifting.format(f"(x * {factor})")) for factor in (1.1, 1.11))
+    runs = [judge(source, path, device, mode="test") for source in sources]
+    assert [(run.verdict, run.as_published) for run in runs] == [("accepted", False), ("wrong_answer", False)]
+
+
+SCALED_AT_FIRST = "self.scale = getattr(self, 'scale', x.mean()); "
+SPECTRAL = "nn.utils.spectral_norm(nn.Linear(16, 16))"
 SOUND_PROBLEMS = {
-    "state that converges": {
-        "forward": "return self.layer(x.relu())",
-        "layer": "nn.utils.spectral_norm(nn.Linear(16, 16))",
+    "state that converges": {"forward": "return self.layer(x.relu())", "layer": SPECTRAL},
+    "state behind a lambda": {
+        "forward": "return self.through(x.relu())",
+        "layer": f"{SPECTRAL}; self.through = lambda x: self.layer(x)",
+    },
+    "state beside an attribute that cannot be copied": {
+        "forward": f"{SCALED_AT_FIRST}return self.layer(x.relu()) * self.scale",
+        "layer": "nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d()); self.functions = nn.functional",
+    },
+    "state that a hook sets before the first call": {
+        "forward": "return self.layer(x.relu()) * self.scale",
+        "layer": "nn.Linear(16, 4); self.layer.register_forward_pre_hook("
+        "lambda _, inputs: setattr(self, 'scale', getattr(self, 'scale', inputs[0].mean())))",
     },
     "complex weights": {
         "forward": "return self.layer(x.relu() * 1j).real",
@@ -132,7 +153,7 @@ SOUND_PROBLEMS = {
         "top": "torch.library.define('problem::unused', '(Tensor x) -> Tensor')",
     },
     "a hook, and a scale from the first call": {
-        "forward": "self.scale = getattr(self, 'scale', x.mean()); return self.layer(x.relu()) * self.scale",
+        "forward": f"{SCALED_AT_FIRST}return self.layer(x.relu()) * self.scale",
         "layer": "nn.Linear(16, 4); self.layer.register_forward_hook(lambda *a: a[2] * width)",
     },
     "a hook": {

@@ -19,6 +19,7 @@ from kernelcup.correctness.answers import (
     paired,
     parts_of,
     quantised_size,
+    sampled,
     size_of,
     with_parts,
 )
@@ -64,6 +65,8 @@ class Subject(Protocol):
     """It is None if the task's checker is more than a tolerance."""
     reuses_memory: bool
     """Whether the reference has been seen to give two answers in the same buffer."""
+    steady_on: set[str | None]
+    """The probes, and None for the usual inputs, on which this run's reference has repeated an answer."""
 
     def generate(self, draw: Draw) -> Any: ...
 
@@ -209,11 +212,28 @@ class Question:
         """A reference owes no answer at another precision, so an error only means that it has none."""
         expected = self.expected
         try:
-            pairs = paired(self.ask_again(*within, change=change), expected)
-            parts = {name: part.to(right.dtype) for name, part, right in pairs}
+            drift = self._drift
+            parts = {
+                name: (part - drift[name] if name in drift else part).to(right.dtype)
+                for name, part, right in paired(self.ask_again(*within, change=change), expected)
+            }
         except Exception:
             return {}
         return parts if parts.keys() == self.parts.keys() else {}
+
+    @cached_property
+    def _drift(self) -> Parts:
+        """How far the state that this call has left moves every further answer. That is no rounding."""
+        tolerance, probe = self.subject.tolerance, self.draw.probe
+        may_keep_state = self._is_put_to_an_entry and probe not in self.subject.steady_on
+        if not (may_keep_state and tolerance and tolerance.spare_reference):
+            return {}
+        again = self.ask_again()
+        if tolerance.compare(self.data, sampled(again), sampled(self.expected)).passed:
+            self.subject.steady_on.add(probe)
+            return {}
+        floats = (pair for pair in paired(again, self.expected) if not is_integral(pair[-1]))
+        return {name: (later - right).nan_to_num(0.0) for name, later, right in floats}
 
     def answer_with(self, parts: Parts) -> Any:
         return with_parts(self.expected, parts)

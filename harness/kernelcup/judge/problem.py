@@ -41,6 +41,7 @@ class Problem:
         self._model_seed: int | None = None
         self._surveys: dict[str, Survey] = {}
         self.reuses_memory = False
+        self.steady_on: set[str | None] = set()
         self.unfit_probes: frozenset[str] = frozenset()
         self._input_dtypes: dict[str, set[torch.dtype]] = {}
         lay_out({**task.files, **task.assets}, self._folder)
@@ -66,6 +67,7 @@ class Problem:
             if model_seed != self._model_seed:
                 self._surveys.clear()
             self._model_seed = model_seed
+            self.steady_on.clear()
             with self._task_code("begin_run"):
                 self._module.begin_run(model_seed, str(self.device))
 

@@ -10,13 +10,17 @@ from typing import Any
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, is_lazy
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelcup.formats.kernelbench.names import Settings
 from kernelcup.tensors.randomness import generator_states, restore_generators, set_seed
 
 Inputs = tuple[Any, ...]
+Layers = dict[str, torch.nn.Module]
+Copies = dict[int, Any]
+"""Maps an object's `id` to what `deepcopy` puts in its place."""
 
+UNCOPYABLE = (TypeError, RuntimeError)
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -43,7 +47,7 @@ class BuiltModel:
         self._build_again = partial(BuiltModel, model_class, get_init_inputs, settings, seed, device)
         self._after_building: bytes | None = generator_states()
         draws = torch.get_rng_state()
-        for layer in self._layers:
+        for layer in self._layers.values():
             if isinstance(layer, LazyModuleMixin) and device != "meta":
                 vars(layer)["initialize_parameters"] = partial(_draw_late, layer, draws, device, dtype)
         if settings.mode == "eval":
@@ -58,25 +62,27 @@ class BuiltModel:
             return self._model(*data)
 
     def spare(self) -> "BuiltModel":
-        """A copy, whose calls leave no trace here. A model that cannot be copied is built again."""
-        if any(
-            _closes_over_a_module(hook) for layer in self._layers for hook in layer._forward_hooks.values()
-        ):
-            return self._build_again()
-        # Torch cannot copy a lazy norm's statistics before they exist.
-        buffers = (buffer for layer in self._layers for buffer in layer.buffers(recurse=False))
-        try:
-            return copy.deepcopy(self, {id(b): UninitializedBuffer() for b in buffers if is_lazy(b)})
-        except (TypeError, RuntimeError):
-            return self._build_again()
+        """A copy, whose calls leave no trace here. A model that cannot be copied whole is built again."""
+        if not any(map(_closes_over_a_module, self._layers.values())):
+            with contextlib.suppress(*UNCOPYABLE):
+                return copy.deepcopy(self, self._lazy_buffers())
+        spare = self._build_again()
+        spare._after_building = self._after_building
+        _copy_state(self._layers, spare._layers, self._lazy_buffers())
+        return spare
 
     def weights(self) -> dict[str, torch.Tensor]:
         named = self._model.named_parameters() if self._layers else ()
         return {name: w.detach() for name, w in named if not is_lazy(w) and w.layout is torch.strided}
 
     @property
-    def _layers(self) -> list[torch.nn.Module]:
-        return list(self._model.modules()) if isinstance(self._model, torch.nn.Module) else []
+    def _layers(self) -> Layers:
+        return dict(self._model.named_modules()) if isinstance(self._model, torch.nn.Module) else {}
+
+    def _lazy_buffers(self) -> Copies:
+        """Torch cannot copy a lazy norm's statistics before they exist."""
+        buffers = (buffer for layer in self._layers.values() for buffer in layer.buffers(recurse=False))
+        return {id(buffer): UninitializedBuffer() for buffer in buffers if is_lazy(buffer)}
 
 
 def placed(values: Any, device: str, dtype: torch.dtype) -> Inputs:
@@ -95,10 +101,26 @@ def _moved(model: Any, device: str, dtype: torch.dtype) -> Any:
     return model.to(device=device, dtype=dtype)
 
 
-def _closes_over_a_module(hook: object) -> bool:
-    """In a copy of the model, such a hook would still write to the original."""
-    values = inspect.getclosurevars(hook).nonlocals.values() if inspect.isfunction(hook) else ()
-    return any(isinstance(value, torch.nn.Module) for value in values)
+def _closes_over_a_module(layer: torch.nn.Module) -> bool:
+    """In a copy of the layer, such a hook or lambda would still work on the original."""
+    held = [*vars(layer).values(), *layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
+    closures = (inspect.getclosurevars(function).nonlocals for function in filter(inspect.isfunction, held))
+    return any(isinstance(value, torch.nn.Module) for closure in closures for value in closure.values())
+
+
+def _copy_state(used: Layers, rebuilt: Layers, copies: Copies) -> None:
+    """Without what earlier calls have left, a spare's answer would differ, and pass for rounding.
+
+    The rebuilt layers keep their own hooks and functions, and whatever else cannot be copied.
+    """
+    twins = [(layer, rebuilt[name]) for name, layer in used.items() if name in rebuilt]
+    copies |= {id(layer): twin for layer, twin in twins}
+    for layer, twin in twins:
+        for name, value in vars(layer).items():
+            is_for_hooks = name.startswith("_") and "hook" in name
+            if not is_for_hooks and not any(map(inspect.isfunction, tree_leaves(value))):
+                with contextlib.suppress(*UNCOPYABLE):
+                    vars(twin)[name] = copy.deepcopy(value, copies)
 
 
 def _draw_late(
