@@ -185,9 +185,9 @@ class ScriptedReplay:
         pass
 
 
-def sampled(times_us, card=Card(), fallback_us=()):  # noqa: B008
+def sampled(times_us, card=Card(), fallback_us=(), purpose="score"):  # noqa: B008
     series = Series(ScriptedReplay(times_us), iter(fallback_us).__next__, end_to_end_us=[50.0])
-    (stopped,) = sample_until_stopped([series], PLANS["score"]._replace(budget_s=1e12, limit_s=1e12), 0.0)
+    (stopped,) = sample_until_stopped([series], PLANS[purpose]._replace(budget_s=1e12, limit_s=1e12), 0.0)
     return series.result({}, Accuracy(), card, stopped)
 
 
@@ -195,6 +195,11 @@ def test_sampling_stops_when_it_is_precise_and_else_at_its_budget():
     steady, noisy = sampled([10.0] * 200), sampled(random.Random(1).choices([5.0, 10.0, 15.0, 20.0], k=200))
     assert (len(steady.samples_us), steady.stopped, steady.time_us) == (10, "precise", 10.0)
     assert (len(noisy.samples_us), noisy.stopped) == (PLANS["score"].most_samples, "budget")
+
+
+@pytest.mark.parametrize(("purpose", "count"), [("quick score", 20), ("score", 80)])
+def test_a_noisy_case_gets_fewer_samples_in_quick_mode(purpose, count):
+    assert len(sampled([5.0, 20.0] * 100, purpose=purpose).samples_us) == count
 
 
 def test_an_interval_of_two_ticks_is_precise_at_any_time_and_one_of_three_is_not():
