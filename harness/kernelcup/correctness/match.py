@@ -16,6 +16,7 @@ from kernelcup.correctness.excess import worst_excess
 from kernelcup.correctness.patterns import ErrorMap, unravel
 from kernelcup.model.failure import Cause
 from kernelcup.model.run import Accuracy, Mismatch, WrongElement
+from kernelcup.tensors.outputs import BadOutput, flatten_output
 from kernelcup.tensors.poison import is_unwritten
 
 Reference = Callable[[Any], Any]
@@ -25,6 +26,15 @@ _is_only_asked_whether = contextvars.ContextVar("is_only_asked_whether", default
 
 class BrokenReference(Exception):
     """The expected output is unusable, which is the task's fault."""
+
+
+def require_comparable(answer: object, entry_name: str, reference_name: str) -> None:
+    """An entry that returned the same answer must be able to send it to the judge."""
+    try:
+        flatten_output(answer)
+    except BadOutput as error:
+        message = f"no {entry_name} can be compared with {reference_name}, since {error}"
+        raise BrokenReference(message) from None
 
 
 class Match(tuple[bool, str]):

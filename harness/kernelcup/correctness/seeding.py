@@ -17,7 +17,7 @@ from kernelcup.tensors.poison import poison, watching_allocations
 Drawn = TypeVar("Drawn")
 
 # Two draws of one seed may differ by this share of their size, since a GPU adds in no fixed order.
-MOST_DRIFT = 0.01
+MOST_SCATTER = 0.01
 # A survey returns to its first draw once it has made its others.
 REMEMBERED_DRAWS = DRAWS_FOR_FEW + 1
 
@@ -73,4 +73,4 @@ def _is_near(one: torch.Tensor, other: torch.Tensor) -> bool:
         return False
     one, other = sample(one.detach()), sample(other.detach())
     is_comparable = one.dtype != torch.float4_e2m1fn_x2
-    return are_equal(one, other) or (is_comparable and gap(one, other).rms <= MOST_DRIFT * size_of(one))
+    return are_equal(one, other) or (is_comparable and gap(one, other).rms <= MOST_SCATTER * size_of(one))

@@ -22,7 +22,7 @@ from kernelcup.correctness.answers import (
     parts_of,
     size_of,
 )
-from kernelcup.correctness.match import BrokenReference
+from kernelcup.correctness.match import BrokenReference, require_comparable
 from kernelcup.correctness.seeding import drawn_twice
 from kernelcup.diagnosis.exceptions import explain_task_error
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
@@ -33,7 +33,6 @@ from kernelcup.model.errors import suggestion
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import PASS, TRIAL, Params
 from kernelcup.tensors.inputs import are_equal
-from kernelcup.tensors.outputs import BadOutput, flatten_output
 from kernelcup.tensors.randomness import set_seed
 
 OWN_CODE = "`inputs` or the reference"
@@ -138,10 +137,7 @@ class Drawer:
         versions = {name: tensor._version for name, tensor in copy.tensors.items()}
         returned = answer_to(self._reference, copy)[WHOLE]
         output = calls.without_dataclasses(returned)
-        try:
-            flatten_output(output)
-        except BadOutput as error:
-            raise BrokenReference(f"no function can be compared with the reference, since {error}") from None
+        require_comparable(output, "function", "the reference")
         # A module may update its statistics by replacing them, which cannot be seen from here.
         statistics = [name for name in self._reference.parameters if is_statistic(name)]
         # A clamp may write the values that were there, and autograd does not count a kernel's own writes.

@@ -11,11 +11,16 @@ import msgspec
 import torch
 
 from kernelcup.correctness.answers import sampled
-from kernelcup.correctness.match import BrokenReference, Tolerance, ToleranceCheck, match_outputs
+from kernelcup.correctness.match import (
+    BrokenReference,
+    Tolerance,
+    ToleranceCheck,
+    match_outputs,
+    require_comparable,
+)
 from kernelcup.correctness.seeding import Repeatable
 from kernelcup.formats.kernelbench.models import DTYPES, BuiltModel, Inputs, placed
 from kernelcup.formats.kernelbench.names import PROBLEM_MODULE, SETTINGS_FILE, Settings
-from kernelcup.tensors.outputs import BadOutput, flatten_output
 from kernelcup.tensors.poison import poison, watching_allocations
 from kernelcup.tensors.randomness import IMPORT_SEED, set_seed
 
@@ -167,12 +172,9 @@ class ModelProblem:
 def _comparable_answer(model: BuiltModel, data: Inputs) -> Any:
     """A survey asks for this before any entry is called, so none is blamed for returning the same."""
     answer = model(data)
-    try:
-        # A mutant would take these operations for the model's own.
-        with torch._C.DisableTorchFunction():
-            flatten_output(answer)
-    except BadOutput as error:
-        raise BrokenReference(f"no solution can be compared with `Model`, since {error}") from None
+    # A mutant would take these operations for the model's own.
+    with torch._C.DisableTorchFunction():
+        require_comparable(answer, "solution", "`Model`")
     if answer is None:
         raise BrokenReference("`Model` returns nothing")
     return answer
