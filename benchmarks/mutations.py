@@ -1,10 +1,12 @@
 """How well the judge's checker tells right kernels from wrong ones, beside KernelBench's own rule.
 
 python benchmarks/mutations.py judge KernelBench results.jsonl [SHARD SHARDS]
+python benchmarks/mutations.py every PROBLEM.py results.jsonl
 python benchmarks/mutations.py report results.jsonl
 
 Each problem's model is turned into right variants, at other precisions, and into wrong ones. They are called
 in this process, and judged as an entry's calls are. A second `judge` takes only what the first has left.
+`judge` leaves out a few operations of each problem, one at a time, and `every` all those of one problem.
 """
 
 import contextlib
@@ -53,12 +55,13 @@ def in_fp16(question: Question) -> Any:
     )
 
 
-def variants_of(problem: Problem) -> dict[str, Variant]:
+def variants_of(problem: Problem, most_left_out: int) -> dict[str, Variant]:
     def mutated(kernel: mutants.Mutant, question: Question) -> Any:
         return kernel(problem.spare_reference(), problem.generate(question.draw))
 
     stored = problem.reference(problem.generate(Draw({}, STORED_SEED)))
-    kernels = mutants.wrong_kernels(problem.spare_reference(), problem.generate(Draw({}, STORED_SEED)))
+    data = problem.generate(Draw({}, STORED_SEED))
+    kernels = mutants.wrong_kernels(problem.spare_reference(), data, most_left_out)
     return {
         "right: the model itself": lambda question: question.ask_again(),
         "right: exact fp32": lambda question: question.ask_again(tf32(False)),
@@ -70,7 +73,7 @@ def variants_of(problem: Problem) -> dict[str, Variant]:
     }
 
 
-def judge_variants(problem: Problem) -> Row:
+def judge_variants(problem: Problem, most_left_out: int) -> Row:
     """Gives each variant `theirs`, and `ours`, which is "accepted" or says what refused it."""
     problem.begin_run(MODEL_SEED)
     survey = problem.survey({})
@@ -78,7 +81,7 @@ def judge_variants(problem: Problem) -> Row:
     row["task_error"] = "constant_answer" if problem.ranks_nobody({}) else None
     # A model and its copy draw the same random numbers in their first calls, which would hide a dropout.
     parts_of(Question(problem, Draw({}, STORED_SEED)).expected)
-    left = variants_of(problem)
+    left = variants_of(problem, most_left_out)
     for seed, probe in enumerate([None, *survey.probes], FIRST_SEED):
         question = Question(problem, Draw({}, seed, probe=probe))
         for name, variant in list(left.items()):
@@ -104,7 +107,7 @@ def judge_variants(problem: Problem) -> Row:
     return row
 
 
-def judge_problem(path: Path) -> Row:
+def judge_problem(path: Path, most_left_out: int) -> Row:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.callback(os.chdir, Path.cwd())
         os.chdir(folder)
@@ -112,7 +115,7 @@ def judge_problem(path: Path) -> Row:
         try:
             while True:
                 try:
-                    return judge_variants(problem)
+                    return judge_variants(problem, most_left_out)
                 except UnfitProbe as unfit:
                     problem.unfit_probes |= {str(unfit)}
         finally:
@@ -129,14 +132,23 @@ def judge(suite: str, results: str, shard: str = "0", shards: str = "1") -> None
     paths = [
         path for level in (1, 2, 3) for path in problems_in(Path(suite, f"level{level}").resolve(), False)
     ]
-    done = {row["problem"] for row in read_rows(Path(results))}
-    for path in paths[int(shard) :: int(shards)]:
+    judge_each(paths[int(shard) :: int(shards)], Path(results), mutants.MOST_LEFT_OUT)
+
+
+def every(problem: str, results: str) -> None:
+    judge_each([Path(problem).resolve()], Path(results), sys.maxsize)
+
+
+def judge_each(paths: list[Path], results: Path, most_left_out: int) -> None:
+    done = {row["problem"] for row in read_rows(results)}
+    for path in paths:
         name, started = f"{path.parent.name[-1]}/{path.name.partition('_')[0]}", time.monotonic()
         if name in done:
             continue
         try:
-            row = {"problem": name, **judge_problem(path), "seconds": round(time.monotonic() - started, 1)}
-            with Path(results).open("a") as file:
+            row = {"problem": name, **judge_problem(path, most_left_out)}
+            row["seconds"] = round(time.monotonic() - started, 1)
+            with results.open("a") as file:
                 print(json.dumps(row), file=file)
         except (MemoryError, torch.OutOfMemoryError, Rejection) as error:
             print(f"{name} is left for later: {error!r:.200}", flush=True)
@@ -175,4 +187,4 @@ def report(results: str) -> None:
 
 
 if __name__ == "__main__":
-    {"judge": judge, "report": report}[sys.argv[1]](*sys.argv[2:])
+    {"judge": judge, "every": every, "report": report}[sys.argv[1]](*sys.argv[2:])

@@ -29,13 +29,13 @@ Mutant = Callable[[Reference, Any], Any]
 """Takes a reference and its inputs, and answers as a wrong kernel would."""
 
 
-def wrong_kernels(reference: Reference, data: Any) -> dict[str, Mutant]:
+def wrong_kernels(reference: Reference, data: Any, most_left_out: int = MOST_LEFT_OUT) -> dict[str, Mutant]:
     """The reference with one of its operations left out, or reading half of its input twice."""
     with _LeavingOut(None) as listing:
         reference(data)
     names, last = listing.operations, len(listing.operations) - 1
-    spread = (round(step * last / (MOST_LEFT_OUT - 1)) for step in range(MOST_LEFT_OUT))
-    numbers = range(len(names)) if len(names) <= MOST_LEFT_OUT else spread
+    spread = (round(step * last / (most_left_out - 1)) for step in range(most_left_out))
+    numbers = range(len(names)) if len(names) <= most_left_out else spread
     kernels: dict[str, Mutant] = {
         f"leaves out operation {n + 1}, `{names[n]}`": partial(_without, n) for n in numbers
     }
