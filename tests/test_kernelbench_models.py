@@ -117,6 +117,12 @@ SOUND_PROBLEMS = {
         "layer": "nn.Linear(16, 4); self.layer.register_forward_pre_hook("
         "lambda _, inputs: setattr(self, 'scale', getattr(self, 'scale', inputs[0].mean())))",
     },
+    "state from a hook that removes itself": {
+        "forward": "return self.through(x.relu()) * self.scale",
+        "layer": "nn.Linear(16, 4); self.through = lambda x: self.layer(x); "
+        "self.once = self.layer.register_forward_pre_hook("
+        "lambda _, inputs: setattr(self, 'scale', inputs[0].mean()) or self.once.remove())",
+    },
     "complex weights": {
         "forward": "return self.layer(x.relu() * 1j).real",
         "layer": "nn.Linear(16, 4, bias=False, dtype=torch.cfloat)",
@@ -172,6 +178,13 @@ def test_a_sound_problem_tells_right_solutions_from_wrong_ones(judge, device, pa
     assert [run.cause for run in runs] == ["different_function", "wrong_values", None], runs
 
 
+def test_a_hook_that_removes_itself_runs_once_in_each_copy_of_the_model(judge):
+    path = problem(**SOUND_PROBLEMS["state from a hook that removes itself"])
+    assert judge(SAME, path).speedup
+    caching = "self.kept = getattr(self, 'kept', super().forward(x)); return self.kept"
+    assert judge(solution(caching), path, mode="test").cause == "wrong_values"
+
+
 def test_a_global_input_is_not_changed_for_good(judge):
     path = problem(
         "return x * more[0].log()", inputs="torch.rand(rows, 16), table", top="table = torch.rand(16)"
@@ -215,6 +228,15 @@ def test_a_lazy_layer_is_not_taken_for_rounding(judge):
             {
                 "forward": "return x * self.layer",
                 "layer": "torch.tensor(np.random.default_rng().random())",
+                "top": NUMPY,
+            },
+            "task_error",
+            "no seed fixes",
+        ),
+        (
+            {
+                "forward": "return x * self.layer[0]",
+                "layer": "nn.Parameter(torch.full((10**7,), np.random.default_rng().random()))",
                 "top": NUMPY,
             },
             "task_error",

@@ -82,18 +82,16 @@ class ModelProblem:
         return [(weight.numel(), _sum_of(weight)) for weight in weights]
 
     def explain_weights(self, entry_sums: list[tuple[int, float]]) -> str:
-        """Names the weights for which the entry has some of the same size, and none of the same sum."""
-        differing, weights = [], self._built().weights()
-        if _bytes_of(weights) <= QUICKLY_BUILT_BYTES and not self._follows_its_seed:
+        """After a miss, says whether the two sides' weights differ, and which side is at fault for that."""
+        weights = self._built().weights()
+        differing = [name for name, weight in weights.items() if _has_no_twin(weight, entry_sums)]
+        # A larger model is built twice more only where there is a sign that its weights may follow no seed.
+        most_bytes = MOST_SPARE_BYTES if differing else QUICKLY_BUILT_BYTES
+        if _bytes_of(weights) <= most_bytes and not self._follows_its_seed:
             raise BrokenReference(
                 "no seed fixes the weights of `Model`, so no solution can have the same. It must initialise "
                 "each of them, from the global generators"
             )
-        for name, weight in weights.items():
-            total, allowed = _sum_of(weight), WEIGHT_SUM_TOLERANCE * float(weight.abs().float().norm())
-            matches = [abs(other - total) <= allowed for size, other in entry_sums if size == weight.numel()]
-            if matches and not any(matches):
-                differing.append(name)
         if not differing:
             return ""
         names = ", ".join(f"`{name}`" for name in differing[:3])
@@ -178,6 +176,13 @@ def _comparable_answer(model: BuiltModel, data: Inputs) -> Any:
     if answer is None:
         raise BrokenReference("`Model` returns nothing")
     return answer
+
+
+def _has_no_twin(weight: torch.Tensor, entry_sums: list[tuple[int, float]]) -> bool:
+    """Whether the entry has some weights of this one's size, and none of them has its sum."""
+    total, allowed = _sum_of(weight), WEIGHT_SUM_TOLERANCE * float(weight.abs().float().norm())
+    matches = [abs(other - total) <= allowed for size, other in entry_sums if size == weight.numel()]
+    return bool(matches) and not any(matches)
 
 
 def _bytes_of(weights: dict[str, torch.Tensor]) -> int:

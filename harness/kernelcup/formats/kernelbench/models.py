@@ -11,6 +11,7 @@ import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 from kernelcup.formats.kernelbench.names import Settings
 from kernelcup.tensors.randomness import generator_states, restore_generators, set_seed
@@ -118,9 +119,26 @@ def _copy_state(used: Layers, rebuilt: Layers, copies: Copies) -> None:
     for layer, twin in twins:
         for name, value in vars(layer).items():
             is_for_hooks = name.startswith("_") and "hook" in name
-            if not is_for_hooks and not any(map(inspect.isfunction, tree_leaves(value))):
+            if not is_for_hooks and not any(map(_belongs_to_one_build, tree_leaves(value))):
                 with contextlib.suppress(*UNCOPYABLE):
                     vars(twin)[name] = copy.deepcopy(value, copies)
+        _drop_removed_hooks(layer._forward_pre_hooks, twin._forward_pre_hooks)
+        _drop_removed_hooks(layer._forward_hooks, twin._forward_hooks)
+
+
+def _belongs_to_one_build(value: object) -> bool:
+    return inspect.isfunction(value) or isinstance(value, RemovableHandle)
+
+
+def _drop_removed_hooks(used: dict[int, Any], rebuilt: dict[int, Any]) -> None:
+    """A hook that sets a layer up from its first input removes itself, and must not run again."""
+
+    def code_of(hook: object) -> object:
+        return getattr(hook, "__code__", type(hook))
+
+    left = set(map(code_of, used.values()))
+    for key in [key for key, hook in rebuilt.items() if code_of(hook) not in left]:
+        del rebuilt[key]
 
 
 def _draw_late(
