@@ -56,7 +56,7 @@ def show(call: Invocation, run_id: str) -> None:
     else:
         store = call.store()
         stored = Counting(store, stored_rules(store)).record(run_id)
-    show_record(output.terminal, stored.run, stored.withdrawn, stored.excluded)
+    show_record(output.terminal, stored)
     output.json(
         msgspec.to_builtins(stored.run) | {"withdrawn": stored.withdrawn, "excluded": stored.excluded}
     )

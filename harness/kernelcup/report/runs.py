@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from kernelcup.model.profile import KernelTotal, Profile
-from kernelcup.model.run import CaseResult, Run, Verdict, Withdrawal
+from kernelcup.model.run import CaseResult, Run, Verdict
 from kernelcup.model.submission import name_key
 from kernelcup.model.task import Params, describe_params
 from kernelcup.report import text
 from kernelcup.report.terminal import Grid, Terminal, verdict_style
 from kernelcup.results.contests import Phase
-from kernelcup.results.counting import Exclusion
+from kernelcup.results.counting import Exclusion, StoredRun
 from kernelcup.results.ranking import Board
 from kernelcup.results.store import Summary
 
@@ -39,14 +39,12 @@ def show_run(terminal: Terminal, run: Run) -> None:
     show_verdict(terminal, run)
 
 
-def show_record(
-    terminal: Terminal, run: Run, withdrawal: Withdrawal | None, excluded: Exclusion | None
-) -> None:
-    show_run(terminal, run)
-    if withdrawal:
+def show_record(terminal: Terminal, stored: StoredRun) -> None:
+    show_run(terminal, run := stored.run)
+    if withdrawal := stored.withdrawn:
         terminal.line(f"Withdrawn on {text.date(withdrawal.created)}: {withdrawal.reason}", "bold red")
-    elif excluded:
-        terminal.line(f"It does not count, because {excluded.reason}.", "bold yellow")
+    elif stored.excluded:
+        terminal.line(f"It does not count, because {stored.excluded.reason}.", "bold yellow")
     terminal.line()
     terminal.line(f"Run {run.id} by {run.author}, {text.date(run.created)} UTC, seed {run.seed}", "dim")
     versions = {"task version": run.task_version, **run.environment.versions}
