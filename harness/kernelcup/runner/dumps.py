@@ -9,6 +9,8 @@ from typing_extensions import Self
 from kernelcup.model.errors import InputError
 from kernelcup.protocol.jobs import DUMP_PARTS
 
+NOT_DUMPED = "The failing call could not be dumped."
+
 
 class Dump(contextlib.ExitStack[None]):
     def __init__(self, folder: Path) -> None:
@@ -26,8 +28,10 @@ class Dump(contextlib.ExitStack[None]):
             raise InputError(f"Nothing can be dumped in {self._folder}: {error.strerror}.") from None
         return self
 
-    def keep(self) -> str:
+    def keep(self, judges_error: str | None) -> str:
         """Replaces an earlier dump, and returns a note for the run."""
+        if judges_error:
+            return f"{NOT_DUMPED} {judges_error}"
         try:
             if not (saved := [part for part, draft in self._drafts.items() if draft.stat().st_size]):
                 return "The failure lay in no call of the entry, so nothing was dumped."
@@ -37,5 +41,5 @@ class Dump(contextlib.ExitStack[None]):
                 else:
                     (self._folder / f"{part}.pt").unlink(missing_ok=True)
         except OSError as error:
-            return f"The failing call could not be dumped. {error}"
+            return f"{NOT_DUMPED} {error}"
         return f"The failing call is in {self._folder}: {', '.join(f'{part}.pt' for part in saved)}."

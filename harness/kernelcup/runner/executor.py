@@ -5,10 +5,8 @@ Only measuring holds the card, and after it no worker is left. A job that had to
 
 import contextlib
 import secrets
-import socket
 import time
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -57,7 +55,7 @@ class Executor:
             job = self._job(
                 self_test.TASK, [self_test.ENTRY], [self_test.CASE], "baseline", Choices(), Limits()
             )
-            quiet = caller._replace(on_progress=lambda progress: None)
+            quiet = Caller(lambda progress: None, caller.has_left)
             report = self._carry_out(
                 self_test.TASK, replace(job, method="replay"), Choices(), Limits(), quiet
             )
@@ -87,10 +85,10 @@ class Executor:
         choices: Choices,
         limits: Limits,
         caller: Caller,
-        dump_files: Sequence[BinaryIO] = (),
         is_timed: bool = True,
     ) -> JobReport:
-        job = replace(self._job(task, entries, cases, purpose, choices, limits), dumps=bool(dump_files))
+        job = self._job(task, entries, cases, purpose, choices, limits)
+        job = replace(job, dumps=bool(caller.dump_files))
         try:
             self._require(task, limits)
             if is_timed and any(case.kind == "benchmark" for case in cases):
@@ -101,7 +99,7 @@ class Executor:
             return self._unjudged(job, rejection)
         while True:
             job = replace(job, unfit_probes=self._unfit_probes.get(task.version, frozenset()))
-            report = self._carry_out(task, job, choices, limits, caller, dump_files)
+            report = self._carry_out(task, job, choices, limits, caller)
             if self.head_starts.may_have_crowded(report.finished) and not job.dumps:
                 with self.head_starts.suspended():
                     report = self._carry_out(task, job, choices, limits, caller)
@@ -138,13 +136,7 @@ class Executor:
         return any(case.kind == "benchmark" and not known.get(case.params) for case in job.cases)
 
     def _carry_out(
-        self,
-        task: Task,
-        job: jobs.Job,
-        choices: Choices,
-        limits: Limits,
-        caller: Caller,
-        dump_files: Sequence[BinaryIO] = (),
+        self, task: Task, job: jobs.Job, choices: Choices, limits: Limits, caller: Caller
     ) -> JobReport:
         if time.monotonic() < self._overhead_expires:
             job = replace(job, overhead=self._overhead)
@@ -152,13 +144,11 @@ class Executor:
         try:
             with blaming_the_machine(), contextlib.closing(self.head_starts.take(lineup)) as crew:
                 patience_s = max(job.timeout_s, task.timeout_s(choices.mode))
-                return self._finish(crew, self._measure(crew, job, patience_s, caller, dump_files), limits)
+                return self._finish(crew, self._measure(crew, job, patience_s, caller), limits)
         except Rejection as rejection:
             return self._unjudged(job, rejection)
 
-    def _measure(
-        self, crew: Crew, job: jobs.Job, patience_s: float, caller: Caller, dump_files: Sequence[BinaryIO]
-    ) -> JobReport:
+    def _measure(self, crew: Crew, job: jobs.Job, patience_s: float, caller: Caller) -> JobReport:
         def on_progress(progress: jobs.Progress) -> None:
             if progress.stage == "timing":
                 conditions.look(len(self._judges) + len(children) + self.head_starts.context_count)
@@ -181,8 +171,8 @@ class Executor:
             # Where the GPU cannot be used at all, the judge says best why.
             judge.await_start(caller)
             crew.await_start(caller.check)
-            handles: list[socket.socket | BinaryIO] = [*(child.connection for child in children), *dump_files]
-            finished = judge.ask(job, patience_s, Caller(on_progress, caller.has_left, on_lull), handles)
+            listening = caller._replace(on_progress=on_progress, on_lull=on_lull)
+            finished = judge.ask(job, patience_s, listening, [child.connection for child in children])
             assert isinstance(finished, jobs.Finished)
             if finished.failure and finished.failure.cause is Cause.CRASH:
                 children[finished.culprit or 0].end(LAST_WORDS_S)

@@ -36,6 +36,8 @@ class Caller(NamedTuple):
     on_progress: OnProgress
     has_left: Callable[[], bool]
     on_lull: OnLull = lambda begins: None
+    dump_files: Sequence[BinaryIO] = ()
+    """If they are given, the judge writes a call that fails to them."""
 
     def tell(self, progress: jobs.Progress) -> None:
         self.check()
@@ -81,13 +83,9 @@ class JudgeProcess:
             self._state, self.is_usable = "started", True
 
     def ask(
-        self,
-        request: jobs.Request,
-        patience_s: float,
-        caller: Caller,
-        handles: Sequence[socket.socket | BinaryIO] = (),
+        self, request: jobs.Request, patience_s: float, caller: Caller, sockets: Sequence[socket.socket] = ()
     ) -> jobs.Answer:
-        """The judge takes over the sockets among the handles, and shares the files."""
+        """The judge takes over the sockets, and shares the caller's files."""
         self.start()
         self.await_start(caller)
         self.is_usable, opening_s = False, max(OPENING_S, patience_s)
@@ -99,7 +97,10 @@ class JudgeProcess:
             self._state = "open"
             self._send(jobs.Open(self.task))
             self._answer(opening_s, caller)
-        self._send(request, handles)
+        handles: list[socket.socket | BinaryIO] = [*sockets, *caller.dump_files]
+        self._send(request, [handle.fileno() for handle in handles])
+        for connection in sockets:
+            connection.close()
         answer = self._answer(patience_s, caller)
         finished = answer if isinstance(answer, jobs.Finished) else jobs.Finished()
         verdict = finished.failure and finished.failure.verdict
@@ -110,13 +111,10 @@ class JudgeProcess:
     def close(self) -> None:
         self._child.end()
 
-    def _send(self, request: jobs.Request, handles: Sequence[socket.socket | BinaryIO] = ()) -> None:
+    def _send(self, request: jobs.Request, descriptors: Sequence[int] = ()) -> None:
         # If the process has ended, the wait for its reply reports that.
         with contextlib.suppress(ChannelClosed):
-            self._channel.send(request, [handle.fileno() for handle in handles])
-        for handle in handles:
-            if isinstance(handle, socket.socket):
-                handle.close()
+            self._channel.send(request, descriptors)
 
     def _answer(self, patience_s: float, caller: Caller) -> jobs.Answer:
         try:

@@ -1,8 +1,6 @@
 """The jobs that make up a run, a comparison and a task's check."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -28,23 +26,20 @@ def judge_one(request: Request, executor: Executor, caller: Caller) -> Run:
     task, submission, choices, limits = request
     purpose, cases = _purpose(choices), choices.cases(task, executor.device.is_gpu)
 
-    def execute(
-        cases: list[Case], dump_files: Sequence[BinaryIO] = (), seed: int | None = choices.seed
-    ) -> JobReport:
+    def execute(cases: list[Case], seed: int | None = choices.seed) -> JobReport:
         seeded = replace(choices, seed=seed)
-        return executor.execute(task, [submission.entry], cases, purpose, seeded, limits, caller, dump_files)
+        return executor.execute(task, [submission.entry], cases, purpose, seeded, limits, caller)
 
     if limits.dump_folder is None:
         report = to_the_last_case(execute, cases) if task.judges_every_case else execute(cases)
         run = make_run(request, report)
     else:
         with Dump(Path(limits.dump_folder)) as dump:
-            run = make_run(request, report := execute(cases, dump.files))
+            dumping = caller._replace(dump_files=dump.files)
+            report = executor.execute(task, [submission.entry], cases, purpose, choices, limits, dumping)
+            run = make_run(request, report)
             if run.cause and run.verdict.is_judgement:
-                error = report.finished.dump_error
-                return _noting(
-                    run, f"The failing call could not be dumped. {error}" if error else dump.keep()
-                )
+                return _noting(run, dump.keep(report.finished.dump_error))
     has_times = task.judges_every_case and any(case.time_us for case in run.benchmarks)
     if (run.score_us or has_times) and purpose != "profile":
         run = _beside_baseline(run, request, executor, caller)
