@@ -4,7 +4,6 @@ import contextlib
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,7 +12,6 @@ from kernelcup.correctness.exact import Draw, Question
 from kernelcup.correctness.match import Match, worst_accuracy
 from kernelcup.correctness.probes import PROBES, UnfitProbe
 from kernelcup.judge.clock import ClockedCall, clocked_call
-from kernelcup.judge.dumps import FailedCall
 from kernelcup.judge.input_zones import zone_byte
 from kernelcup.judge.problem import Problem
 from kernelcup.judge.seeds import Seeds
@@ -50,6 +48,12 @@ class Objection(NamedTuple):
 
     failure: Failure
     result: EntryResult
+
+
+class FailedCall(NamedTuple):
+    draw: Draw
+    has_returned: bool = False
+    output: object = None
 
 
 class Candidate:
@@ -141,8 +145,7 @@ class Candidate:
 
     def call(self, case: Case, style: calls.Style = "plain") -> ClockedCall:
         question = self.ask(case, style)
-        redraw = partial(self._problem.generate, question.draw)
-        self.failed_call = FailedCall(redraw)
+        self.failed_call = FailedCall(question.draw)
         # After an objection, the entry may be one that reads past its inputs.
         filling = 0 if self.objection else zone_byte(case.number + self._calls)
         call, output = self._call(case, question, style, filling)
@@ -153,7 +156,7 @@ class Candidate:
             )
             match = match if inputs.passed else inputs
         if not match.passed:
-            self.failed_call = FailedCall(redraw, True, on_host(output) if self._job.dumps else None)
+            self.failed_call = FailedCall(question.draw, True, on_host(output) if self._job.dumps else None)
             del output
             match = self._explained(case, question, match, filling)
         self.count(question, match)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from msgspec.structs import replace
 
 from kernelcup.correctness.probes import UnfitProbe
@@ -28,6 +29,7 @@ from kernelcup.protocol import calls
 from kernelcup.protocol.channel import Channel
 from kernelcup.protocol.jobs import DUMP_PARTS, BeginLull, EndLull, Finished, Job, Progress, Request, Stage
 from kernelcup.protocol.worker_client import HEARTBEAT_S, WorkerClient
+from kernelcup.tensors.inputs import on_host
 from kernelcup.tensors.memory import Memory
 
 CALIBRATION_S = 60.0
@@ -101,11 +103,18 @@ class JobRun:
         )
 
     def _dump(self) -> str | None:
+        """Saves the call that failed, or says why not. Its inputs are drawn again, as they were before it."""
+        problem = self._problem
         try:
             with contextlib.ExitStack() as stack:
                 files = [stack.enter_context(os.fdopen(number, "wb")) for number in self._dump_descriptors]
-                if files and self._current.failed_call:
-                    self._current.failed_call.save(self._problem, dict(zip(DUMP_PARTS, files, strict=True)))
+                if files and (call := self._current.failed_call):
+                    inputs, output, expected = files
+                    torch.save(on_host(problem.generate(call.draw)), inputs)
+                    if call.has_returned:
+                        torch.save(call.output, output)
+                    if problem.has_reference:
+                        torch.save(on_host(problem.reference(problem.generate(call.draw))), expected)
         except Exception as error:
             return str(error) or "The judge ran out of memory."
         return None
