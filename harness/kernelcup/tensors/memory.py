@@ -6,7 +6,6 @@ import fcntl
 import mmap
 import os
 from collections.abc import Iterator
-from typing import Protocol
 
 import psutil
 import torch
@@ -18,28 +17,6 @@ MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
 F_ADD_SEALS, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW = 1033, 1, 2, 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
-
-
-class Memory(Protocol):
-    device: torch.device
-
-    def create(self, nbytes: int) -> int:
-        """Allocates whole pages, and returns a descriptor that can be sent to another process."""
-
-    def map(self, descriptor: int, nbytes: int) -> torch.Tensor:
-        """The memory as bytes. It stays mapped for as long as any tensor uses it."""
-
-    def copy(self, destination: int, source: int, nbytes: int) -> None:
-        """Copies between addresses, beneath torch's operators, which an entry can override."""
-
-    def synchronize(self) -> None:
-        """Waits for every stream."""
-
-    def release_cached(self) -> None:
-        """Gives back what the allocator has kept from a large case, for the other process to use."""
-
-    def limited_to(self, share: float) -> contextlib.AbstractContextManager[None]:
-        """Lets torch allocate only that share of a card, and raises if that was ever too little."""
 
 
 def whole_pages(nbytes: int) -> int:
@@ -62,11 +39,9 @@ def total_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info()[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
-def open_memory(on_gpu: bool) -> Memory:
-    return GpuMemory() if on_gpu else HostMemory()
-
-
 class HostMemory:
+    """Stands in for `GpuMemory` on a machine without a GPU."""
+
     device = torch.device("cpu")
 
     def __init__(self) -> None:
@@ -101,6 +76,7 @@ class GpuMemory:
         torch.cuda.synchronize(self.device)
 
     def create(self, nbytes: int) -> int:
+        """Allocates whole pages, and returns a descriptor that can be sent to another process."""
         handle = allocate_pages(nbytes, shareable=True)
         try:
             return int(call(cuda.cuMemExportToShareableHandle, handle, SHAREABLE, 0))
@@ -108,21 +84,26 @@ class GpuMemory:
             call(cuda.cuMemRelease, handle)
 
     def map(self, descriptor: int, nbytes: int) -> torch.Tensor:
+        """The memory as bytes. It stays mapped for as long as any tensor uses it."""
         return torch.as_tensor(map_shared(descriptor, nbytes), device=self.device)
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
+        """Copies between addresses, beneath torch's operators, which an entry can override."""
         if nbytes:
             call(cuda.cuMemcpyAsync, destination, source, nbytes, 0)
 
     def synchronize(self) -> None:
+        """Waits for every stream."""
         call(cuda.cuCtxSynchronize)
 
     def release_cached(self) -> None:
+        """Gives back what the allocator has kept from a large case, for the other process to use."""
         if torch.cuda.memory_reserved() > self.WORTH_RELEASING_BYTES:
             torch.cuda.empty_cache()
 
     @contextlib.contextmanager
     def limited_to(self, share: float) -> Iterator[None]:
+        """Lets torch allocate only that share of the card, and raises if that was ever too little."""
         torch.cuda.set_per_process_memory_fraction(share)
         yield
         # torch would have caught this itself, and settled for good on a slower kernel with less workspace.
@@ -131,3 +112,10 @@ class GpuMemory:
         self.synchronize()
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+Memory = HostMemory | GpuMemory
+
+
+def open_memory(on_gpu: bool) -> Memory:
+    return GpuMemory() if on_gpu else HostMemory()
