@@ -63,12 +63,15 @@ class Process(Protocol):
     def end(self, grace_s: float = 0.0) -> Ended: ...
 
 
-class Child:
+class Child(contextlib.AbstractContextManager["Child"]):
     """A judge or a worker. It ends, with all that it started, when this handle or this process does."""
 
     def __init__(self, connection: socket.socket, lifeline: socket.socket) -> None:
         self.connection, self._lifeline = connection, lifeline
         self._ended: Ended | None = None
+
+    def __exit__(self, *exception: object) -> None:
+        self.end()
 
     def end(self, grace_s: float = 0.0) -> Ended:
         """Gives it `grace_s` to end by itself, and returns once nothing of it is left."""
@@ -188,21 +191,13 @@ class Launcher:
                 sees_gpu=sees_gpu,
                 variables=variables | ({} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
             )
-            process = self._spawn(spawn)
-            try:
+            with self._spawn(spawn) as process:
                 yield WorkerProcess(process, folder)
-            finally:
-                process.end()
 
-    @contextlib.contextmanager
-    def replayer(self, limits: Limits) -> Iterator[Child]:
-        process = self._spawn(
+    def replayer(self, limits: Limits) -> Child:
+        return self._spawn(
             Spawn(role="replayer", memory_limit_bytes=memory_limit_bytes(limits), hidden=self._hidden)
         )
-        try:
-            yield process
-        finally:
-            process.end()
 
     def _spawn(self, spawn: Spawn) -> Child:
         with self._serving() as server:
