@@ -32,7 +32,7 @@ class WorkerClient:
         self._channel: Channel[calls.Reply] = Channel(connection, calls.Reply, calls.REPLY_LIMIT_BYTES)
         self._allowed_s = {False: timeout_s, True: build_timeout_s}
         self._left_s = dict(self._allowed_s)
-        self._building = False
+        self.is_building = False
         self._share_left_when_interpreting = 1.0
         self._heartbeat = heartbeat
         self.used: dict[str, set[str]] = {"kernel": set(), "module": set()}
@@ -78,7 +78,7 @@ class WorkerClient:
             if isinstance(reply, calls.Failed) and reply.cause in calls.WORKER_CAUSES:
                 raise Rejection(reply.cause, reply.message, headline=reply.headline, location=reply.location)
             if isinstance(reply, calls.Building):
-                self._building = reply.active
+                self.is_building = reply.active
             elif isinstance(reply, calls.Interpreting):
                 self._share_left_when_interpreting = self.share_left
             elif isinstance(reply, calls.Used):
@@ -86,14 +86,14 @@ class WorkerClient:
                     names.add(reply.name)
             elif reply is not None:
                 raise Rejection(Cause.FORGED_MESSAGE, f"The worker sent {type(reply).__name__} out of turn.")
-            if self._left_s[self._building] <= 0:
+            if self._left_s[self.is_building] <= 0:
                 raise self._timeout()
-            self._heartbeat(self._building)
+            self._heartbeat(self.is_building)
 
     def _next(self, spin_s: float) -> calls.Reply | None:
         started = time.monotonic()
         try:
-            return self._channel.receive(min(HEARTBEAT_S, self._left_s[self._building]), spin_s)
+            return self._channel.receive(min(HEARTBEAT_S, self._left_s[self.is_building]), spin_s)
         except TimeoutError:
             return None
         except ChannelClosed:
@@ -102,11 +102,11 @@ class WorkerClient:
         except BadMessage as error:
             raise Rejection(Cause.FORGED_MESSAGE, f"The worker sent a malformed message: {error}.") from None
         finally:
-            self._left_s[self._building] -= time.monotonic() - started
+            self._left_s[self.is_building] -= time.monotonic() - started
 
     def _timeout(self) -> Rejection:
-        after = f"after {self._allowed_s[self._building]:g} s"
-        if self._building:
+        after = f"after {self._allowed_s[self.is_building]:g} s"
+        if self.is_building:
             return Rejection(
                 Cause.BUILD_TIMEOUT, f"The entry was still building {after} (see --build-timeout)."
             )

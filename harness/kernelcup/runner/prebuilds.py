@@ -17,23 +17,18 @@ def prebuild(request: Request, outline: jobs.Outlined, launcher: Launcher, calle
     """Nothing here decides a verdict: whatever is missing is built in the real run."""
     task, submission, choices, limits = request
     assert launcher.device.capability is not None
-    is_building = False
-
-    def heartbeat(building: bool) -> None:
-        nonlocal is_building
-        is_building = building
-        caller.check()
-
     with contextlib.suppress(Rejection, OSError):
         launcher.require(limits)
         with launcher.worker(task, submission.entry, choices.variables, limits, sees_gpu=False) as worker:
             timeout_s = min(limits.timeout_s or PREBUILD_S, PREBUILD_S)
-            client = WorkerClient(worker.process.connection, timeout_s, limits.build_timeout_s, heartbeat)
+            client = WorkerClient(
+                worker.process.connection, timeout_s, limits.build_timeout_s, lambda building: caller.check()
+            )
             # Tensors without memory can stall or crash a sound entry, and its finished builds are still good.
             with contextlib.suppress(Rejection):
                 load = calls.Load(submission.entry, task.files)
                 client.say(calls.Prebuild(load, outline.arguments, launcher.device.capability))
                 client.expect(calls.Loaded)
             worker.process.end()
-            if not is_building:
+            if not client.is_building:
                 worker.folder.keep()
