@@ -6,18 +6,10 @@ import struct
 from typing import Any
 
 import torch
-from cuda.bindings import driver as cuda
+from cuda.bindings import driver
 
-__all__ = [
-    "DriverError",
-    "attempt",
-    "call",
-    "cuda",
-    "function_attribute",
-    "libcuda",
-    "parameters_of",
-    "read_fields",
-]
+# Other modules take the bindings from here, under this name.
+cuda = driver
 
 
 class DriverError(RuntimeError):
