@@ -53,7 +53,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "runs.db")
         with Store(path, writing=True) as store:
-            store.add((variation(real, number), None) for number in range(RUNS))
+            store.save(*(variation(real, number) for number in range(RUNS)))
         print(f"{RUNS:,} runs, {AUTHORS:,} authors, {TASKS} boards, {path.stat().st_size / 1e6:.0f} MB")
         print(f"leaderboard: {median_s('leaderboard', '--store', path):.2f} s")
         print(f"leaderboard --json -: {median_s('leaderboard', '--store', path, '--json', '-'):.2f} s")

@@ -96,8 +96,8 @@ def main(folder: Path, count: int) -> int:
     contest.write_text(json.dumps({"tasks": [str(TASK)], "deadline": "2026-01-02"}))
     opened = [variation(real, number, SOURCE) for number in range(CALLERS)]
     with Store(path, writing=True) as store:
-        store.add((variation(real, number), None) for number in range(count - CALLERS))
-        store.add((run, None) for run in opened)
+        store.save(*(variation(real, number) for number in range(count - CALLERS)))
+        store.save(*opened)
         Roster(store).invite([f"team{number}" for number in range(TEAMS)], None)
     for words in (["standings", contest], ["leaderboard"]):
         started = time.monotonic()

@@ -81,7 +81,7 @@ def load(folder: Path, runs: int) -> None:
     with Judge(TINY_TASK, device="cpu") as judge:
         real = judge.run(TINY_ENTRY)
     with Store(folder / "runs.db", writing=True) as store:
-        store.add((earlier_run(real, number), None) for number in range(runs))
+        store.save(*(earlier_run(real, number) for number in range(runs)))
         invited = Roster(store).invite([f"team{number}" for number in range(CLIENTS)], None)
     (folder / "contest.yml").write_text(json.dumps({"tasks": [str(TINY_TASK)]}))
     order = msgspec.json.encode(Upload(entry=read_entry(TINY_ENTRY), task="blend"))

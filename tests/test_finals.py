@@ -288,10 +288,8 @@ def test_a_server_answers_in_pages_and_the_client_joins_them(monkeypatch):
     (ada, *_) = invite("ada", *(f"team{number}" for number in range(20)))
     with Store(STORE, writing=True) as store:
         known = {"task_version": BLEND_VERSION}
-        store.add(
-            (make_run(100 + n // 2 * 0.1, f"team{n % 20}" if n % 3 else "ada", **known), None)
-            for n in range(250)
-        )
+        authors = (f"team{n % 20}" if n % 3 else "ada" for n in range(250))
+        store.save(*(make_run(100 + n // 2 * 0.1, author, **known) for n, author in enumerate(authors)))
     monkeypatch.setenv("KERNELCUP_TOKEN", ada)
     with server_thread() as url, Visitor(url) as anyone:
         first = anyone.read("/api/boards?all=1")

@@ -165,7 +165,7 @@ def test_the_store_keeps_each_file_of_a_library_once():
     library = Entry(name="lib:f", files=files, assets={"lib/table.bin": bytes(range(256))}, module="lib")
     runs = [make_run(entry=replace(library, files=files | {"lib/1.py": f"x = {n}"})) for n in range(10)]
     with Store(Path("runs.db"), writing=True) as store:
-        store.add((run, None) for run in runs)
+        store.save(*runs)
         assert [store.load(run.id) for run in runs] == runs
         assert list(store.submission(runs[0].submission).entry.files) == list(files)
     assert Path("runs.db").stat().st_size < 2 * sum(map(len, files.values()))

@@ -23,7 +23,7 @@ def page(tmp_path):
         )
     ]
     with Store(tmp_path / "kernelcup.db", writing=True) as store:
-        store.add((run, None) for run in runs)
+        store.save(*runs)
     cli("report", "--html", "boards.html")
     return tmp_path / "boards.html"
 
@@ -70,6 +70,6 @@ def test_a_large_store_gives_a_page_of_under_5_mb_that_says_what_it_left_out(tmp
     source = "x = '<' & 1\n" * 1000
     runs = (make_run(9000 - n, f"{n:<60}.", source, task=f"task{n % tasks}") for n in range(3000))
     with Store(tmp_path / "kernelcup.db", writing=True) as store:
-        store.add((run, None) for run in runs)
+        store.save(*runs)
     assert "left out" in cli("report", "--html", "boards.html").stdout
     assert 1_500_000 < (tmp_path / "boards.html").stat().st_size < 5_000_000

@@ -36,7 +36,7 @@ with Store(pathlib.Path("kernelcup.db"), writing=True) as store:
 
 def fill(*runs, path=STORE):
     with Store(path, writing=True) as opened:
-        opened.add((run, None) for run in runs)
+        opened.save(*runs)
     return runs
 
 

@@ -22,7 +22,8 @@ from kernelcup.model.task import Task
 from kernelcup.report import text
 from kernelcup.report.terminal import Grid
 from kernelcup.results.store import Store
-from kernelcup.runner.devices import Device, find_devices
+from kernelcup.runner.devices import find_devices
+from kernelcup.runner.gpus import Device
 from kernelcup.runner.self_test import forget_self_tests
 from kernelcup.sandbox.folders import cache_folder
 from kernelcup.sandbox.weakness import cause_of_weakness

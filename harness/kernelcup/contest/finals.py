@@ -87,7 +87,7 @@ class Final:
                 )
         with self._store.transaction():
             self.check_publishable()
-            self._store.add((run, None) for run in runs)
+            self._store.save(*runs)
             self._store.put(
                 "finals", contest=self._contest.name, published=now(), runs=[run.id for run in runs]
             )

@@ -38,13 +38,8 @@ def syntax_nodes(source: str) -> list[ast.AST]:
     return list(ast.walk(tree)) if (tree := parse_python(source)) else []
 
 
-def names_bound_in(tree: ast.AST) -> set[str]:
-    """What is defined, assigned or imported, at any depth."""
-    return names_bound_by(ast.walk(tree))
-
-
 def names_bound_by(nodes: Iterable[ast.AST]) -> set[str]:
-    """`import *` gives the name `*`."""
+    """What these nodes define, assign or import. `import *` gives the name `*`."""
     names = set()
     for node in nodes:
         match node:

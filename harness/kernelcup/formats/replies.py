@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kernelcup.formats.imports import names_bound_by, names_bound_in
+from kernelcup.formats.imports import names_bound_by
 from kernelcup.formats.task_versions import parse_python
 from kernelcup.formats.text import clean_text
 from kernelcup.model.errors import InputError
@@ -178,5 +178,5 @@ def _local_names(block: _Block) -> set[str]:
 def _offered_names(tree: ast.Module, with_variables: bool) -> set[str]:
     """A wrapper may be called `sum`, but a variable of that name is not what another block means by it."""
     statements = [node for node in tree.body if with_variables and not isinstance(node, _Definition)]
-    variables = names_bound_in(ast.Module(statements, [])) - vars(builtins).keys()
+    variables = names_bound_by(ast.walk(ast.Module(statements, []))) - vars(builtins).keys()
     return variables | {node.name for node in tree.body if isinstance(node, _Definition)}

@@ -71,13 +71,11 @@ _OF_TASK = "(:task IS NULL OR task = :task COLLATE NOCASE)"
 
 
 class Store(Database):
-    def add(self, records: Iterable[tuple[Run, Withdrawal | None]]) -> int:
-        """Stores all of the runs or none, durably, and counts those that were new."""
+    def save(self, *runs: Run) -> None:
+        """Stores all of the runs or none, durably."""
         with self.transaction():
-            return sum(self._insert(run, withdrawal) for run, withdrawal in records)
-
-    def save(self, run: Run) -> None:
-        self.add([(run, None)])
+            for run in runs:
+                self.insert(run)
 
     def receive(self, submission: Submission, task: str) -> None:
         """Records a submission, judged or not, unless it is known."""
@@ -201,7 +199,8 @@ class Store(Database):
     def task_names(self) -> list[str]:
         return [name for (name,) in self.query("SELECT DISTINCT task FROM runs")]
 
-    def _insert(self, run: Run, withdrawal: Withdrawal | None) -> bool:
+    def insert(self, run: Run, withdrawal: Withdrawal | None = None) -> bool:
+        """Says whether the run was new. The caller must hold a transaction."""
         is_new = not self.query("SELECT 1 FROM runs WHERE id = :id", id=run.id)
         if is_new:
             self.receive(run.as_submission(), run.task)

@@ -64,7 +64,7 @@ def import_lines(store: Store, lines: Iterable[tuple[Run, Additions]], runs_only
             store.query("SELECT 1 FROM runs UNION ALL SELECT 1 FROM teams LIMIT 1") or stored_rules(store)
         )
         for run, additions in lines:
-            is_new = store.add([(run, additions.withdrawn)])
+            is_new = store.insert(run, additions.withdrawn)
             added, known = added + is_new, known + 1 - is_new
             if additions.contest and additions.contest not in contests:
                 contests.append(additions.contest)

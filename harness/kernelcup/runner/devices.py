@@ -14,9 +14,7 @@ import filelock
 import pynvml
 
 from kernelcup.model.errors import InputError
-from kernelcup.runner.gpus import Device, driver_version, optional, visible_gpus
-
-__all__ = ["Conditions", "Device", "driver_version", "find_devices", "reserved"]
+from kernelcup.runner.gpus import Device, optional, visible_gpus
 
 # One place for every user and job on the machine, whatever their TMPDIR.
 LOCK_FOLDER = Path("/tmp")

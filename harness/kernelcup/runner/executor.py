@@ -21,7 +21,8 @@ from kernelcup.results.scoring import JobReport
 from kernelcup.runner import self_test
 from kernelcup.runner.baselines import BaselineTimes
 from kernelcup.runner.crews import Crew, Lineup
-from kernelcup.runner.devices import Conditions, driver_version, reserved
+from kernelcup.runner.devices import Conditions, reserved
+from kernelcup.runner.gpus import driver_version
 from kernelcup.runner.head_starts import HeadStarts, Waiting
 from kernelcup.runner.judges import Caller, WarmJudges
 from kernelcup.runner.processes import LAST_WORDS_S, Launcher, environment_for, memory_limit_bytes

@@ -21,7 +21,7 @@ from kernelcup.model.task import Task
 from kernelcup.protocol.channel import Channel, ChannelClosed
 from kernelcup.protocol.processes import Ended, Ready, Spawn
 from kernelcup.runner.builds import BuildFolder
-from kernelcup.runner.devices import Device
+from kernelcup.runner.gpus import Device
 from kernelcup.sandbox.folders import cache_folder
 from kernelcup.sandbox.view import PATH_VARIABLES
 from kernelcup.sandbox.weakness import cause_of_weakness

@@ -13,8 +13,8 @@ from kernelcup.model.entry import digest_of
 from kernelcup.model.options import Request
 from kernelcup.model.task import ADAPTER_MODULE
 from kernelcup.protocol import jobs
-from kernelcup.runner.devices import Device
 from kernelcup.runner.executor import Executor
+from kernelcup.runner.gpus import Device
 from kernelcup.runner.head_starts import FORKED_CREWS
 from kernelcup.runner.judges import Caller, OnProgress
 from kernelcup.runner.judging import outline

@@ -20,8 +20,8 @@ from kernelcup.results.compare import Comparison, compare_runs
 from kernelcup.results.scoring import unjudged_run
 from kernelcup.results.soundness import Soundness
 from kernelcup.runner import judging
-from kernelcup.runner.devices import Device
 from kernelcup.runner.executor import Executor
+from kernelcup.runner.gpus import Device
 from kernelcup.runner.judges import Caller, OnProgress
 from kernelcup.runner.queue import DeviceQueue
 

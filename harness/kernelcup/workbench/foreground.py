@@ -28,8 +28,9 @@ from kernelcup.protocol.jobs import Finished, Purpose
 from kernelcup.protocol.processes import Ended
 from kernelcup.report.terminal import STAGES, Terminal, verdict_style
 from kernelcup.runner.builds import BuildFolder
-from kernelcup.runner.devices import Device, find_devices
+from kernelcup.runner.devices import find_devices
 from kernelcup.runner.executor import Executor
+from kernelcup.runner.gpus import Device
 from kernelcup.runner.judges import Caller
 from kernelcup.runner.processes import Launcher, WorkerProcess, environment_for
 from kernelcup.sandbox.folders import CACHE_VARIABLES

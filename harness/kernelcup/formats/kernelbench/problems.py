@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kernelcup.formats.entries import entry_from_source, is_ignored
-from kernelcup.formats.imports import names_bound_in
+from kernelcup.formats.imports import names_bound_by
 from kernelcup.formats.kernelbench.names import (
     PROBLEM_MODULE,
     SETTINGS_FILE,
@@ -134,7 +134,7 @@ def _is_problem(path: Path) -> bool:
 def _checked_tree(source: str, origin: str) -> ast.Module:
     if isinstance(tree := parse_or_explain(source), str):
         raise InputError(f"{origin} is not a KernelBench problem: it is not valid Python. {tree}.")
-    defined = names_bound_in(tree)
+    defined = names_bound_by(ast.walk(tree))
     if missing := [f"`{name}`" for name in REQUIRED_NAMES if name not in defined]:
         raise InputError(f"{origin} is not a KernelBench problem: it does not define {' or '.join(missing)}.")
     return tree
