@@ -37,9 +37,9 @@ def test_a_wrong_answer_names_the_command_that_repeats_it():
     assert run["verdict"] == "wrong_answer" and run["score_us"] is None
     assert "In test 1 (rows=3)" in run["message"] and "times the tolerance" in run["message"]
 
-    words = shlex.split(run["message"].partition("To replay it: ")[2])
-    replay = json.loads(cli(*words[2:], expect=1).stdout)
-    assert replay["message"] == run["message"]
+    words = shlex.split(run["message"].partition("To repeat it: ")[2])
+    repeated = json.loads(cli(*words[2:], expect=1).stdout)
+    assert repeated["message"] == run["message"]
     assert [stored["verdict"] for stored in cli_json("history")["runs"]] == ["wrong_answer"] * 2
 
 

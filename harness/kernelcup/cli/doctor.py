@@ -42,7 +42,7 @@ with contextlib.suppress(OSError), socket.create_connection({address!r}, timeout
 """
 
 
-class Finding(NamedTuple):
+class Checkup(NamedTuple):
     check: str
     found: str
     cure: str | None = None
@@ -81,23 +81,23 @@ def _judge_baseline(judge: Judge, task: Task) -> Run:
         return judge.run(task.baseline.files[task.baseline.main] + trying, ONE_CASE)
 
 
-def _setting(devices: list[Device], trial: Run, store_path: Path) -> Iterator[Finding]:
-    yield Finding("system", platform.platform())
-    yield Finding("devices", "; ".join(map(_describe_device, devices)))
-    yield Finding("interpreter", sys.executable)
-    yield from (Finding(*version) for version in trial.environment.versions.items())
+def _setting(devices: list[Device], trial: Run, store_path: Path) -> Iterator[Checkup]:
+    yield Checkup("system", platform.platform())
+    yield Checkup("devices", "; ".join(map(_describe_device, devices)))
+    yield Checkup("interpreter", sys.executable)
+    yield from (Checkup(*version) for version in trial.environment.versions.items())
     for name in PACKAGES:
         installed = next(iter(importlib.metadata.distributions(name=name)), None)
-        yield Finding(name, installed.version if installed else "not installed")
-    yield Finding(
+        yield Checkup(name, installed.version if installed else "not installed")
+    yield Checkup(
         "c++", shutil.which("c++") or "not found: extensions and Triton's launchers cannot be built"
     )
-    yield Finding("nvcc", shutil.which("nvcc") or "not on PATH: CUDA sources need it, or CUDA_HOME")
-    yield Finding("cache", str(cache_folder()))
-    yield Finding("store", _describe_store(store_path))
+    yield Checkup("nvcc", shutil.which("nvcc") or "not on PATH: CUDA sources need it, or CUDA_HOME")
+    yield Checkup("cache", str(cache_folder()))
+    yield Checkup("store", _describe_store(store_path))
 
 
-def _steps(judge: Judge, task: Task, trial: Run, on_gpu: bool) -> Iterator[Finding]:
+def _steps(judge: Judge, task: Task, trial: Run, on_gpu: bool) -> Iterator[Checkup]:
     if trial.verdict is not Verdict.ACCEPTED:
         # Without a version, the process that imports torch never became ready.
         importing = f"Check that this works: {sys.executable} -c 'import torch, triton, cuda.bindings.driver'"
@@ -112,34 +112,34 @@ def _steps(judge: Judge, task: Task, trial: Run, on_gpu: bool) -> Iterator[Findi
     yield _verdict("Triton kernel", kernel, REPORT_IT if kernel.cause == Cause.JUDGE_FAILED else needs)
 
 
-def _verdict(check: str, run: Run, advice: str) -> Finding:
+def _verdict(check: str, run: Run, advice: str) -> Checkup:
     found = f"{run.verdict} in {run.duration_s:.1f} s"
     if run.verdict is Verdict.ACCEPTED:
-        return Finding(check, found)
+        return Checkup(check, found)
     # Such a message says what is lacking.
     if run.verdict is Verdict.UNSUPPORTED:
-        return Finding(check, found, run.message)
-    return Finding(check, found, "\n".join(filter(None, [run.message, run.output, advice])))
+        return Checkup(check, found, run.message)
+    return Checkup(check, found, "\n".join(filter(None, [run.message, run.output, advice])))
 
 
-def _sandbox(trial: Run) -> Finding:
+def _sandbox(trial: Run) -> Checkup:
     missing = trial.environment.missing_protections
     if leaks := [
         kind for kind in ("files", "network") if f"reached {kind}" in trial.output and kind not in missing
     ]:
         cure = f"No folder on PATH, PYTHONPATH or KERNELCUP_READABLE may hold private files. {REPORT_IT}"
-        return Finding("sandbox", f"did not confine {', '.join(leaks)}", cure)
+        return Checkup("sandbox", f"did not confine {', '.join(leaks)}", cure)
     if missing:
-        return Finding("sandbox", f"cannot confine {', '.join(missing)}: {cause_of_weakness()}")
-    return Finding("sandbox", "files, network, signals and resources are confined")
+        return Checkup("sandbox", f"cannot confine {', '.join(missing)}: {cause_of_weakness()}")
+    return Checkup("sandbox", "files, network, signals and resources are confined")
 
 
-def _timer(trial: Run, on_gpu: bool) -> Finding:
+def _timer(trial: Run, on_gpu: bool) -> Checkup:
     if not on_gpu:
-        return Finding("timer", "the judge's clock. Triton kernels are interpreted: checked, and not timed.")
+        return Checkup("timer", "the judge's clock. Triton kernels are interpreted: checked, and not timed.")
     if (case := trial.benchmarks[0]).proof == "replay":
-        return Finding("timer", "replay of a recording, outside the entry's process")
-    return Finding(
+        return Checkup("timer", "replay of a recording, outside the entry's process")
+    return Checkup(
         "timer", "the judge's clock, which cannot rank short kernels", f"{case.not_replayed}\n{REPORT_IT}"
     )
 

@@ -57,7 +57,7 @@ class Draw(NamedTuple):
     probe: str | None = None
 
 
-class Subject(Protocol):
+class JudgedTask(Protocol):
     """What the rules need of a task."""
 
     device: torch.device
@@ -80,7 +80,7 @@ class Question:
     """Each answer is computed when it is first needed, so a right entry seldom pays for more than one."""
 
     def __init__(
-        self, subject: Subject, draw: Draw, is_put_to_an_entry: bool = True, is_first: bool = False
+        self, subject: JudgedTask, draw: Draw, is_put_to_an_entry: bool = True, is_first: bool = False
     ) -> None:
         """`is_first` says that neither the entry nor the reference has been called in this run."""
         self.is_first = is_first

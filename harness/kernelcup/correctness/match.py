@@ -103,7 +103,7 @@ class ToleranceCheck:
 
 @contextlib.contextmanager
 def without_diagnosis() -> Iterator[None]:
-    """For a caller that reads only `passed`. On a GPU, loading the kernels of a diagnosis takes 0.2 s."""
+    """Use this where only `passed` is read. On a GPU, loading the kernels of a diagnosis takes 0.2 s."""
     token = _is_only_asked_whether.set(True)
     try:
         yield
@@ -189,7 +189,7 @@ def match_tensors(
 
 
 class _Errors:
-    """Those of one tensor, whose pieces come in index order."""
+    """Gathers the errors of one tensor, whose pieces come in index order."""
 
     def __init__(self, shape: torch.Size, tolerance: Tolerance, listed: int) -> None:
         self._shape, self._tolerance, self._listed = shape, tolerance, listed

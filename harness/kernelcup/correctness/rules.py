@@ -57,7 +57,7 @@ SHOWN_INPUTS, SHOWN_VALUES = 2, 6
 
 
 def judge_as_published(question: Question, output: object) -> Match:
-    """By the format's own rule alone."""
+    """Applies the format's own rule alone."""
     tolerance = question.subject.tolerance
     if tolerance is None:
         return question.subject.check(question.data, output)
@@ -81,7 +81,7 @@ def judge_output(question: Question, survey: Survey, output: object) -> Match:
 
 
 def accepts(question: Question, survey: Survey, output: object) -> bool:
-    """For an output that is probably far off. No exact answer is computed for one that is."""
+    """Judges an output that is probably far off. No exact answer is computed for one that is."""
     got = question.arranged(output)
     is_far_off = (
         question.subject.tolerance

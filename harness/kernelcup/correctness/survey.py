@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from kernelcup.correctness.answers import FEW_ELEMENTS, Parts, gap, is_integral, paired, sample, size_of
-from kernelcup.correctness.exact import Draw, Question, Subject
+from kernelcup.correctness.exact import Draw, JudgedTask, Question
 from kernelcup.correctness.match import match_strictly, without_diagnosis
 from kernelcup.correctness.probes import USUAL_PROBES
 from kernelcup.diagnosis.tracebacks import is_out_of_memory
@@ -44,14 +44,14 @@ class Survey(NamedTuple):
     signals: dict[str, float] = {}  # noqa: RUF012
     """How far a new input moves each part of the answer, as an RMS."""
     limits: dict[str | None, LimitsByPart] = {}  # noqa: RUF012
-    """By probe, and under None for the task's own inputs."""
+    """The keys are the probes, and None for the task's own inputs."""
     probes: tuple[str, ...] = ()
     timed_on: str | None = None
     """The probe whose inputs the timed calls get, since on the usual ones a kernel could skip its work."""
     is_constant: bool = False
 
 
-def survey_case(subject: Subject, params: Params, probes: Sequence[str]) -> Survey:
+def survey_case(subject: JudgedTask, params: Params, probes: Sequence[str]) -> Survey:
     """`probes` are those that may be used. The seeds are fixed, so every run gets the same rules."""
     usual = _draw_answers(subject, params, None)
     question, shortcuts = usual
@@ -94,7 +94,9 @@ def _coarse_rounding(question: Question, name: str) -> float:
     return max(question.allowance(name, question.most_exact), question.rounding(name))
 
 
-def _draw_answers(subject: Subject, params: Params, probe: str | None) -> tuple[Question, dict[str, Parts]]:
+def _draw_answers(
+    subject: JudgedTask, params: Params, probe: str | None
+) -> tuple[Question, dict[str, Parts]]:
     """A question, and the answers to it that ignore its input."""
 
     def ask(seed: int) -> Question:
@@ -126,7 +128,7 @@ def _draw_answers(subject: Subject, params: Params, probe: str | None) -> tuple[
     return question, shortcuts
 
 
-def _inputs_vary(subject: Subject, params: Params) -> bool:
+def _inputs_vary(subject: JudgedTask, params: Params) -> bool:
     return not are_equal(*(subject.generate(Draw(params, seed, poisoned=True)) for seed in (1, 2)))
 
 

@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
 
 def tied_parts(run_reference: Callable[[], object], got: object, expected: object) -> Parts:
-    """Those of the integer parts of `got` that differ from the expected ones by ties alone."""
+    """The integer parts of `got` that differ from the expected ones by ties alone."""
     differing, listening = list(unequal_integers(got, expected)), _Listening()
     if differing:
         with listening:

@@ -42,7 +42,7 @@ def libcuda() -> ctypes.CDLL:
 
 
 def function_attribute(function: Any, number: int) -> int | None:
-    """None if the driver has no such attribute."""
+    """Gives None if the driver has no such attribute."""
     value = ctypes.c_int()
     status = libcuda().cuFuncGetAttribute(ctypes.byref(value), number, ctypes.c_void_p(int(function)))
     return None if status else value.value

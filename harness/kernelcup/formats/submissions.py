@@ -38,7 +38,7 @@ STANDARD_INPUT = Path("/dev/stdin")
 LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
-class Line(Struct):
+class SweepLine(Struct):
     """A line's code. Apart from its name, author and task, its other keys are the sender's metadata."""
 
     source: str | None = None
@@ -119,7 +119,7 @@ def _read_line(record: Any, name: str, origin: str) -> Submission:
     if isinstance(record, InputError):
         return _unreadable(name, record)
     others = dict(record) if isinstance(record, dict) else {}
-    code = {key: others.pop(key) for key in Line.__struct_fields__ if key in others}
+    code = {key: others.pop(key) for key in SweepLine.__struct_fields__ if key in others}
     if not code and "spec" in others and "reply" not in others:
         return _attempt(name, lambda: entry_from_solution(convert(record, Solution, origin), origin))
     reply = others.pop("reply") if isinstance(others.get("reply"), str) else None
@@ -132,7 +132,7 @@ def _read_line(record: Any, name: str, origin: str) -> Submission:
         reason = f"{origin}: {' and '.join(forms)} each give the code. Keep one, and rename the other."
         submission = _unreadable(name, InputError(reason))
     elif reply is None:
-        submission = _attempt(name, lambda: _entry_of(convert(record, Line, origin), name, origin))
+        submission = _attempt(name, lambda: _entry_of(convert(record, SweepLine, origin), name, origin))
     else:
         submission = _attempt(name, lambda: entry_from_source(code_in(reply), name))
     try:
@@ -168,7 +168,7 @@ def _holds_records(path: Path) -> bool:
     return is_array or path.suffix.lower() in LINES_SUFFIXES or path == STANDARD_INPUT
 
 
-def _entry_of(line: Line, name: str, origin: str) -> Entry:
+def _entry_of(line: SweepLine, name: str, origin: str) -> Entry:
     if line.files is not None:
         return entry_from_files(checked_files(list(line.files.items()), origin), name, origin)
     if line.source is not None:

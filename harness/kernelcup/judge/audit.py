@@ -21,7 +21,7 @@ from kernelcup.tensors.inputs import are_equal, flatten_inputs
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 
 
-class Audit:
+class Auditor:
     def __init__(self, problem: Problem, seed: int) -> None:
         self._problem, self._seeds = problem, Seeds(seed)
         self._findings: list[Finding] = []
@@ -91,7 +91,7 @@ class Audit:
         return question.answer_with(question.credible_fp64) if question.credible_fp64 else None
 
     def _passes(self, draw: Draw, answer: Any) -> bool:
-        """By the task's own checker. An author should learn of a hole even where the judge would close it."""
+        """Uses the task's own checker, since its author should learn of a hole that the judge closes."""
         try:
             return self._problem.check(self._problem.generate(draw), answer).passed
         except Rejection:

@@ -12,7 +12,7 @@ from kernelcup.correctness.match import Tolerance, match_tensors
 from kernelcup.correctness.probes import USUAL_PROBES, UnfitProbe, apply_probe
 from kernelcup.cuda.abilities import require_usable_gpu
 from kernelcup.cuda.programs import L2Flush
-from kernelcup.judge.audit import Audit
+from kernelcup.judge.audit import Auditor
 from kernelcup.judge.job import JobRun, Resources
 from kernelcup.judge.problem import JudgeOutOfMemory, Problem
 from kernelcup.model.failure import Cause, Rejection
@@ -81,7 +81,7 @@ def _carry_out(request: jobs.Request, resources: Resources, descriptors: list[in
     if isinstance(request, jobs.Outline):
         return jobs.Outlined([_outline(resources.problem, params) for params in request.cases])
     assert isinstance(request, jobs.Audit)
-    audit = Audit(resources.problem, request.seed)
+    audit = Auditor(resources.problem, request.seed)
     for done, params in enumerate(request.cases):
         resources.runner.send(jobs.Progress("testing", done, len(request.cases), describe_params(params)))
         audit.examine(params)

@@ -93,7 +93,7 @@ class Problem:
         return data
 
     def input_dtypes(self, params: Params) -> set[torch.dtype]:
-        """For a case whose inputs have been generated."""
+        """The case's inputs must have been generated."""
         return self._input_dtypes[repr(params)]
 
     def seed_bits(self, params: Params) -> int:
@@ -139,7 +139,7 @@ class Problem:
             return str(self._module.explain_weights(entry_sums))
 
     def check(self, data: Any, output: object) -> Match:
-        """By the task's own checker alone."""
+        """Applies the task's own checker alone."""
         with self._task_code("check_implementation"):
             return _as_match(self._module.check_implementation(data, output))
 
@@ -192,7 +192,7 @@ class Problem:
         return match
 
     def accepts(self, question: Question, answer: object) -> bool:
-        """For an answer that is made up. A checker may well raise on it, and that blames nobody."""
+        """Judges an answer that is made up. A checker may well raise on it, and that blames nobody."""
         with suppress(Rejection), self._task_code("check_implementation"):
             return rules.accepts(question, self.survey(question.draw.params), answer)
         return False

@@ -85,7 +85,7 @@ class Transfer:
         )
 
     def inputs_now(self, prepared: calls.Prepare) -> object:
-        """As the entry has left them. They are valid until the next call."""
+        """The inputs as the entry has left them. They are valid until the next call."""
         layout = prepared.arguments.layout
         storages = packing.split(layout, self._boxes["inbox"], prepared.inbox_offset)
         return restore_inputs(prepared.arguments.pickled, packing.unpack(layout, storages))

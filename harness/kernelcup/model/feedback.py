@@ -22,7 +22,8 @@ SHOWN_KERNELS = 8
 NEVER_COMPILED = "A kernel never compiled, and the entry went on without it."
 
 _CASE = re.compile(r"\AIn (?:test|benchmark) \d+(?: \((.*?)\))?: ")
-_HOW_TO_REPEAT = re.compile(r"\nTo replay it: .*", re.S)
+# Runs that were stored before release 0.3 say "replay".
+HOW_TO_REPEAT = re.compile(r"\nTo (?:repeat|replay) it: .*", re.S)
 _CONTROLS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -32,7 +33,7 @@ def feedback_on(run: "Run") -> str:
 
 
 def _on_failure(run: "Run") -> Iterator[str]:
-    message = _HOW_TO_REPEAT.sub("", _CASE.sub("", run.message))
+    message = HOW_TO_REPEAT.sub("", _CASE.sub("", run.message))
     verdict = run.verdict.replace("_", " ").capitalize()
     opening = f"{verdict}." if run.verdict.is_judgement else "It could not be judged here."
     # The telling line of a traceback is its last, and may be lost when the message is shortened.

@@ -36,7 +36,7 @@ class Choices(Struct, frozen=True, kw_only=True):
         )
 
     def cases(self, task: Task, on_gpu: bool) -> list[Case]:
-        """Those that this run takes, of all that the task offers."""
+        """The cases that this run takes, of all that the task offers."""
         tests, benchmarks = task.cases(on_gpu)
         if not tests and not benchmarks:
             raise InputError("The task has no cases for this device.")
@@ -81,11 +81,11 @@ class Options(Choices, frozen=True, kw_only=True):
     """Both kinds together, as a caller gives them. It repeats the limits, since a struct has one base."""
 
     author: str | None = None
-    """By default the one that the entry names, else git's user."""
+    """By default it is the author that the entry names, or else git's user."""
     timeout_s: float | None = None
     build_timeout_s: float = BUILD_TIMEOUT_S
     memory_limit_gb: float | None = None
-    """Of the host's memory, for the entry and all that it starts. Half of the machine's by default."""
+    """The host's memory for the entry and all that it starts. By default it is half of the machine's."""
     require_sandbox: bool = False
     build_scope: str = ""
     """What an entry leaves in its build folder is found again only by runs of the same scope."""

@@ -13,7 +13,7 @@ class Launch(Struct, frozen=True):
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     registers: int
-    """For each thread."""
+    """Each thread has this many."""
     shared_bytes: int
 
 
@@ -58,26 +58,26 @@ class KernelUse(Struct, frozen=True, kw_only=True):
     is_own: bool
     count: int
     time_us: float
-    """Of all its launches, each timed alone."""
+    """This adds up all of its launches, each timed alone."""
     blocks: int
     threads: int
-    """In a block."""
+    """Each block has this many."""
     registers: int
     local_bytes: int
-    """For each thread, like the registers. It holds spills, and arrays that are indexed at run time."""
+    """Each thread has this much. It holds spills, and arrays that are indexed at run time."""
     shared_bytes: int
     occupancy: float | None
     """The share of a multiprocessor's warps that its blocks can fill."""
     waves: float | None
     """How many times its blocks fill the card."""
     counters: Counters | None = None
-    """Only in profile mode."""
+    """These are read only in profile mode."""
 
 
 class Profile(Struct, frozen=True):
     kernels: list[KernelTotal]
     activities: list[Activity]
-    """In order, with times that count from the first one's start."""
+    """They are in order, and their times count from the first one's start."""
 
 
 def make_profile(trace: Sequence[Activity]) -> Profile:

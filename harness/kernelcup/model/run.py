@@ -116,7 +116,7 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     accuracy: Accuracy = Accuracy()
     time_us: float | None = None
     backward_us: float | None = None
-    """For a case with a backward pass: `time_us`, less that of the forward pass alone."""
+    """In a case with a backward pass, this is `time_us` less that of the forward pass alone."""
     interval_us: tuple[float, float] | None = None
     """This interval holds the true median with 95% confidence."""
     end_to_end_us: float | None = None
@@ -140,7 +140,7 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     traffic_floor_us: float | None = None
     """The time to read the inputs and write the output once, at the card's peak bandwidth."""
     kernels: tuple[KernelUse, ...] = ()
-    """Those that take longest, in a case that was replayed."""
+    """A case that was replayed lists the kernels that take longest."""
 
 
 class Environment(Struct, frozen=True, kw_only=True):

@@ -42,7 +42,7 @@ class Reference(Struct, frozen=True):
 
     source: str
     settings: str = ""
-    """As they follow a task's `@`."""
+    """This is the text that follows a task's `@`."""
 
 
 class Submission(Struct, frozen=True, kw_only=True):

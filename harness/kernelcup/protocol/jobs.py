@@ -109,7 +109,7 @@ class EntryResult(Struct, kw_only=True):
     tests: list[CaseResult] = []
     benchmarks: list[CaseResult] = []
     failures: list[Failure] = []
-    """Those after which the job went on."""
+    """The job went on after these failures."""
     profile: list[Activity] = []
     stand_in: str | None = None
     skipped_tuning: bool = False

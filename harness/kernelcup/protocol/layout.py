@@ -26,7 +26,7 @@ class View(Struct, frozen=True, array_like=True):
     shape: Counts
     strides: Counts
     offset: Count
-    """In elements, from the start of the block."""
+    """This counts elements, from the start of the block."""
 
 
 class Layout(Struct, frozen=True, array_like=True):

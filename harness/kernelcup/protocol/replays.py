@@ -17,11 +17,11 @@ class Load(Message, frozen=True):
     box_bytes: int
     input_bytes: int
     output_bytes: list[int]
-    """Of each block, as the judge accepted them from the recorded call."""
+    """The size of each block of the output, as the judge accepted it from the recorded call."""
     output_starts: list[int]
-    """Where in the box each is wanted."""
+    """Where in the box each of those blocks is wanted."""
     patience_s: float
-    """For one replay."""
+    """One replay may take this long."""
 
 
 class Play(Message, frozen=True):
@@ -48,14 +48,14 @@ class Unload(Message, frozen=True):
 
 class Reading(Message, frozen=True):
     device_ns: int
-    """From the moment for which the work was released to the closing stamp, on the GPU's timer."""
+    """The time on the GPU's timer, from the moment for which the work was released to the closing stamp."""
     host_ns: int
     """The same on the replayer's clock, with the return to the host."""
 
 
 class Loaded(Message, frozen=True):
     binaries: list[int]
-    """Those that later tapes need not bring."""
+    """Later tapes need not bring these binaries."""
     doubt: str
     """The likeliest reason, should a replay be wrong."""
 

@@ -51,7 +51,7 @@ class WorkerClient:
 
     @contextlib.contextmanager
     def apart(self, most_s: float = math.inf) -> Iterator[None]:
-        """For calls that the judge adds to the task's cases. They get a deadline of their own."""
+        """Gives the calls that the judge adds to the task's cases a deadline of their own."""
         left_s, self._left_s = self._left_s, {key: min(s, most_s) for key, s in self._allowed_s.items()}
         try:
             yield

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kernelcup.model.feedback import HOW_TO_REPEAT
 from kernelcup.model.run import CaseResult, Run, Verdict
 from kernelcup.model.task import PASS, TRIAL, describe_params
 from kernelcup.report import text
@@ -102,8 +103,7 @@ def _paragraphs(run: Run) -> Iterator[Paragraph]:
         yield Paragraph(f"{case.verdict}{where}:", body, "red")
     yield Paragraph("")
     is_told = any(case.message in run.message for case in failed)
-    replaying = [line for line in run.message.splitlines() if line.startswith("To replay it:")]
-    body = "\n".join(replaying) if is_told else run.message
+    body = "".join(HOW_TO_REPEAT.findall(run.message)).strip() if is_told else run.message
     yield Paragraph(f"{run.verdict}{_tally(run, cases)}", body, verdict_style(run.verdict))
     for note in run.notes:
         first, _, rest = note.partition("\n")

@@ -87,7 +87,7 @@ def make_run(request: Request, report: JobReport, index: int = 0) -> Run:
             run, notes=(*run.notes, REFUSED_AS_PUBLISHED if failure is None else PASSED_AS_PUBLISHED)
         )
     if run.verdict is Verdict.WRONG_ANSWER and choices.command:
-        return replace(run, message=f"{run.message}\nTo replay it: {choices.command} --seed {run.seed}")
+        return replace(run, message=f"{run.message}\nTo repeat it: {choices.command} --seed {run.seed}")
     return run
 
 

@@ -1,4 +1,4 @@
-"""For slime's `--custom-rm-path`. A sample's `label` is the problem's source."""
+"""Serves slime's `--custom-rm-path`. A sample's `label` is the problem's source."""
 
 import asyncio
 import statistics

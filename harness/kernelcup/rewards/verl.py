@@ -1,4 +1,4 @@
-"""For verl's `custom_reward_function`. A row's `reward_model.ground_truth` is the problem's source."""
+"""Serves verl's `custom_reward_function`. A row's `reward_model.ground_truth` is the problem's source."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ def compute_score(
     unjudged_score: float = 0.0,
     **_: object,
 ) -> Score:
-    """For the reward managers that ask about one reply at a time: `naive` and `dapo`."""
+    """Serves the reward managers that ask about one reply at a time: `naive` and `dapo`."""
     return _score(submit(server, solution_str, ground_truth, extra_info).result(), unjudged_score)
 
 
@@ -32,7 +32,7 @@ def compute_scores(
     unjudged_score: float = 0.0,
     **_: object,
 ) -> list[Score]:
-    """For the `batch` reward manager. All replies are sent at once, which keeps every GPU busy."""
+    """Serves the `batch` reward manager. All replies are sent at once, which keeps every GPU busy."""
     rows = zip(solution_strs, ground_truths, extra_infos, strict=True)
     futures = [submit(server, *row) for row in rows]
     return [_score(future.result(), unjudged_score) for future in futures]

@@ -82,7 +82,7 @@ def _is_on_the_default_stream() -> bool:
 
 
 def describe_overrun(before: torch.Tensor, after: torch.Tensor, filling: int) -> str | None:
-    """From the guard zones on each side of a tensor, which were bytes of `filling`."""
+    """Reads the guard zones on each side of a tensor, which were bytes of `filling`."""
     for zone, side in ((after, "past the end"), (before, "before the start")):
         # A worker would take longer to load a kernel for this than to copy all its zones to the host.
         if len(changed := numpy.flatnonzero(zone.cpu().numpy() != filling)):

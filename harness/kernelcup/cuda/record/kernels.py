@@ -28,7 +28,7 @@ class LeftOut(Exception):
     """Names something that a tape cannot hold."""
 
 
-class Function(NamedTuple):
+class LaunchedFunction(NamedTuple):
     handle: Any
     binary: int
     name: str
@@ -78,7 +78,7 @@ class Kernels:
     def __init__(self, binaries: Binaries, note: Callable[[str], None]) -> None:
         """`note` is told of what a launch is recorded without."""
         self._binaries, self._note = binaries, note
-        self._functions: dict[int, Function] = {}
+        self._functions: dict[int, LaunchedFunction] = {}
         self.modules: dict[int, Any] = {}
         """The loaded module of each binary that the call has used."""
 
@@ -108,7 +108,7 @@ class Kernels:
                 if found := attempt(cuda.cuModuleGetGlobal, module, name):
                     yield Variable(binary, name.decode(), Span(*map(int, found)))
 
-    def _look_up(self, handle: int) -> Function:
+    def _look_up(self, handle: int) -> LaunchedFunction:
         # The runtime launches by a kernel's handle, which belongs to no context, instead of a function's.
         function = attempt(cuda.cuKernelGetFunction, handle) or cuda.CUfunction(handle)
         name, module = call(cuda.cuFuncGetName, function), call(cuda.cuFuncGetModule, function)
@@ -117,10 +117,10 @@ class Kernels:
         if len({cubin.content for cubin in cubins if cubin.loader.is_own}) > 1:
             self._note(f"two kernels that are both named {name.decode()}")
         self.modules[binary] = module
-        return Function(function, binary, name.decode(), parameters_of(function))
+        return LaunchedFunction(function, binary, name.decode(), parameters_of(function))
 
 
-def _packed(function: Function, arguments: int) -> bytes:
+def _packed(function: LaunchedFunction, arguments: int) -> bytes:
     packed = bytearray()
     addresses = read_fields(arguments, f"{len(function.parameters)}P")
     for (offset, nbytes), address in zip(function.parameters, addresses, strict=True):

@@ -14,7 +14,7 @@ from kernelcup.cuda.replay.graph import Launch, Node
 from kernelcup.cuda.tape import BadTape, Copy, Download, Fill, Kernel, Rows, Step, Tape, Upload
 
 
-class Function:
+class LoadedFunction:
     def __init__(self, handle: Any) -> None:
         self.handle, self.parameters = handle, parameters_of(handle)
         self._attributes: dict[int, int] = {}
@@ -34,7 +34,7 @@ class Modules:
 
     def __init__(self) -> None:
         self.loaded: dict[int, Any] = {}
-        self._functions: dict[tuple[int, str], Function] = {}
+        self._functions: dict[tuple[int, str], LoadedFunction] = {}
         self._moved: list[tuple[int, int, int]] = []
         """For each variable, in order: its start and its end in the worker, and its start here."""
 
@@ -54,10 +54,10 @@ class Modules:
             self._moved.append((variable.span.address, variable.span.end, int(address)))
         self._moved.sort()
 
-    def function_of(self, kernel: Kernel) -> Function:
+    def function_of(self, kernel: Kernel) -> LoadedFunction:
         if (key := (kernel.binary, kernel.name)) not in self._functions:
             handle = call(cuda.cuModuleGetFunction, self.loaded[kernel.binary], kernel.name.encode())
-            self._functions[key] = Function(handle)
+            self._functions[key] = LoadedFunction(handle)
         return self._functions[key]
 
     def address_of(self, recorded: int) -> int:
@@ -126,7 +126,7 @@ class Launches:
 class KernelLaunch:
     """A graph is built anew for each replay, so all that can be done once is done here."""
 
-    def __init__(self, function: Function, kernel: Kernel, parameters: bytes, overlaps: bool) -> None:
+    def __init__(self, function: LoadedFunction, kernel: Kernel, parameters: bytes, overlaps: bool) -> None:
         self._function, self._kernel, self._config = function, kernel, _config(kernel, overlaps)
         # The driver reads as much as the function takes, whatever the tape holds.
         nbytes = max([len(parameters), *map(sum, function.parameters)])

@@ -80,7 +80,7 @@ def _reachable(tokens: torch.Tensor, inputs: Outputs) -> torch.Tensor:
 
 
 def _scores(tokens: torch.Tensor, inputs: Outputs) -> torch.Tensor:
-    """Of each row's tokens, in ascending order. Padding scores minus infinity."""
+    """The scores of each row's tokens, in ascending order. Padding scores minus infinity."""
     cache = inputs["k_index_cache_fp8"]
     _, page_size, _, width = cache.shape
     key_bytes, scale_bytes = cache.flatten(1).tensor_split([page_size * (width - SCALE_BYTES)], dim=1)

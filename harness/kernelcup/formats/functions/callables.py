@@ -13,7 +13,7 @@ import torch
 
 from kernelcup.formats.functions import loading
 from kernelcup.formats.functions.cases import INPUTS_MODULE, REFERENCE_MODULE, Operator, combinations
-from kernelcup.formats.functions.parameters import Mark, counterparts, with_statistics
+from kernelcup.formats.functions.parameters import TensorMark, counterparts, with_statistics
 from kernelcup.formats.functions.pickling import Function, Parcel
 from kernelcup.formats.functions.tasks import function_task
 from kernelcup.model.entry import Entry
@@ -50,7 +50,7 @@ def task_and_entry(
         # A class is built for each case, and its parameters are matched then.
         if not (inspect.isclass(mine) or inspect.isclass(reference)):
             wanted = with_statistics(right.parameters, right.buffers)
-            marks = {name: Mark.of(tensor) for name, tensor in wanted.items()}
+            marks = {name: TensorMark.of(tensor) for name, tensor in wanted.items()}
             own_parameters = counterparts(marks, own.parameters, own.buffers)
             right_parameters = {name: wanted[name] for name in own_parameters}
             alone = [name for name in wanted if name not in own_parameters]

@@ -14,7 +14,13 @@ from torch.utils._pytree import tree_map_only
 from kernelcup.correctness.answers import WHOLE, Named, is_wide_float, items_of, leaves_of, parts_of
 from kernelcup.correctness.probes import HoldsParameters
 from kernelcup.diagnosis.tracebacks import headline_of, is_out_of_memory
-from kernelcup.formats.functions.parameters import Mark, Tensors, counterparts, is_statistic, with_statistics
+from kernelcup.formats.functions.parameters import (
+    TensorMark,
+    Tensors,
+    counterparts,
+    is_statistic,
+    with_statistics,
+)
 from kernelcup.model.failure import Cause, Rejection
 from kernelcup.model.task import Params
 from kernelcup.tensors.randomness import set_seed
@@ -53,7 +59,7 @@ class Call(HoldsParameters):
     keywords: dict[str, Any]
     tensors: Tensors
     """The arguments' tensors, the parameters, and the gradients that come into the backward pass."""
-    marks: dict[str, Mark] | None = None
+    marks: dict[str, TensorMark] | None = None
     """The reference's parameters as they were built, unless the caller has matched them already."""
     differentiated: tuple[str, ...] = ()
     trainable: tuple[str, ...] = ()
@@ -104,7 +110,7 @@ class Subject:
             parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
         ]
 
-    def prepare(self, case: Params, marks: dict[str, Mark] | None = None) -> None:
+    def prepare(self, case: Params, marks: dict[str, TensorMark] | None = None) -> None:
         if isinstance(self._given, type):
             names = inspect.signature(self._given).parameters
             if (settings := {key: case[key] for key in case if key in names}) != self._built_from:
@@ -138,12 +144,12 @@ class Subject:
         owner = getattr(function, "__self__", function)
         module = owner.to(device()) if isinstance(owner, torch.nn.Module) else torch.nn.Module()
         own = self._given_parameters
-        self.marks: dict[str, Mark] | None = None
+        self.marks: dict[str, TensorMark] | None = None
         self._unmatched = None
         if own is None:
             self._unmatched = _named(module.named_parameters()), _named(module.named_buffers())
             own = with_statistics(*self._unmatched)
-            self.marks = {name: Mark.of(tensor) for name, tensor in own.items()}
+            self.marks = {name: TensorMark.of(tensor) for name, tensor in own.items()}
         self.function, self.parameters = function, _labelled(own)
         self.frozen = [name for name, tensor in self.parameters.items() if not tensor.requires_grad]
         self._originals = {name: tensor.data for name, tensor in self.parameters.items()}

@@ -42,7 +42,7 @@ PARAMETER_NOISE = 0.25
 DRAWS_FOR_FEW = 4
 
 
-class Plan(NamedTuple):
+class DrawingPlan(NamedTuple):
     """What running the reference on a case has shown."""
 
     fields: dict[str, Any]
@@ -57,7 +57,7 @@ class Drawer:
         self._folder = folder
         settings = (folder / cases.SETTINGS_FILE).read_bytes()
         self._operator = msgspec.json.decode(settings, type=cases.Operator)
-        self._plans: dict[str, Plan] = {}
+        self._plans: dict[str, DrawingPlan] = {}
 
     def draw(self, seed: int, **params: Any) -> Call:
         if (key := repr(params)) not in self._plans:
@@ -83,7 +83,7 @@ class Drawer:
     def _load(self, module: str) -> Callable[..., Any]:
         return runpy.run_path(str(self._folder / f"{module}.py"))["function"]  # type: ignore[no-any-return]
 
-    def _plan_or_decline(self, params: Params) -> Plan:
+    def _plan_or_decline(self, params: Params) -> DrawingPlan:
         """Nobody promised that `inputs` and the reference can take a trial."""
         try:
             return self._plan(params)
@@ -94,7 +94,7 @@ class Drawer:
                 raise
             raise explain_task_error(error, OWN_CODE, self._folder, device() == "cuda") from None
 
-    def _plan(self, params: Params) -> Plan:
+    def _plan(self, params: Params) -> DrawingPlan:
         if params.get(TRIAL) == cases.HUGE and device() == "cpu":
             raise Rejection(Cause.DECLINED, "It takes a GPU.")
         plan = self._plan_forward(params, self._plan_draws(params))
@@ -112,9 +112,9 @@ class Drawer:
             plan.fields["sizes"] = {name: max(size, known.get(name, 0.0)) for name, size in few.items()}
         return plan
 
-    def _plan_draws(self, params: Params) -> Plan:
+    def _plan_draws(self, params: Params) -> DrawingPlan:
         def draw() -> tuple[Tensors, object]:
-            call = self._call(params, 0, Plan({}))
+            call = self._call(params, 0, DrawingPlan({}))
             return call.tensors, (call.arguments, call.keywords)
 
         if not (draws := drawn_twice(draw, device())):
@@ -124,11 +124,11 @@ class Drawer:
                 "`torch.empty`"
             )
         (first, _), (second, _) = draws
-        return Plan(
+        return DrawingPlan(
             {}, kept=tuple(name for name in first if first[name].data_ptr() == second[name].data_ptr())
         )
 
-    def _plan_forward(self, params: Params, plan: Plan) -> Plan:
+    def _plan_forward(self, params: Params, plan: DrawingPlan) -> DrawingPlan:
         call = self._call(params, 0, plan)
         chosen = _chosen(self._operator.backward, list(call.tensors), "backward")
         floats = (name for name in chosen if is_wide_float(call.tensors[name].dtype))
@@ -154,7 +154,7 @@ class Drawer:
         fields: dict[str, Any] = {"differentiated": differentiated, "written": written}
         fields["returns_dataclasses"] = any(is_dataclass(leaf) for _, leaf in leaves_of(returned))
         fields["overwritable"] = tuple(dict.fromkeys([*written, *declared, *statistics]))
-        return Plan(fields, incoming if PASS in params else {}, plan.kept)
+        return DrawingPlan(fields, incoming if PASS in params else {}, plan.kept)
 
     def _with_a_gradient(self, call: Call) -> tuple[str, ...]:
         """Leaves out the inputs whose gradient is nothing but rounding errors.
@@ -170,7 +170,7 @@ class Drawer:
             raise BrokenReference("`backward` is set, and the reference gives no input a gradient")
         return tuple(name for name in call.differentiated if calls.gradient_name(name) not in noise)
 
-    def _call(self, params: Params, seed: int, plan: Plan) -> Call:
+    def _call(self, params: Params, seed: int, plan: DrawingPlan) -> Call:
         trial, values = params.get(TRIAL), self._values(params)
         plain = {key: value for key, value in values.items() if _is_plain(value)}
         self._reference.prepare(plain)

@@ -23,7 +23,7 @@ from kernelcup.model.entry import Entry
 ALWAYS_INSTALLED = ("kernelcup", "numpy", "torch", "triton")
 
 
-class Modules:
+class NeededModules:
     def __init__(self, registrations: contextlib.ExitStack) -> None:
         """The modules that go by value do so until `registrations` is closed."""
         self.libraries: list[Entry] = []

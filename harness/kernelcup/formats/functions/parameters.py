@@ -16,7 +16,7 @@ MARKED_VALUES = 64
 VARIANCE = "running_var"
 
 
-class Mark(NamedTuple):
+class TensorMark(NamedTuple):
     """Enough of a tensor to recognise its values in another process."""
 
     shape: torch.Size
@@ -40,7 +40,7 @@ def with_statistics(parameters: Tensors, buffers: Tensors) -> Tensors:
     return parameters | {name: tensor for name, tensor in buffers.items() if is_statistic(name)}
 
 
-def counterparts(marks: dict[str, Mark], parameters: Tensors, buffers: Tensors) -> Tensors:
+def counterparts(marks: dict[str, TensorMark], parameters: Tensors, buffers: Tensors) -> Tensors:
     """For each mark, the function's tensor of the same name, or else of the same values."""
     named = with_statistics(parameters, buffers)
     found = {name: named[name] for name in marks if name in named and named[name].shape == marks[name].shape}
@@ -50,7 +50,7 @@ def counterparts(marks: dict[str, Mark], parameters: Tensors, buffers: Tensors) 
             continue
         for tensor in (buffers if is_statistic(name) else parameters).values():
             is_free = tensor.shape == mark.shape and not any(tensor is other for other in found.values())
-            if is_free and Mark.of(tensor, mark.dtype) == mark:
+            if is_free and TensorMark.of(tensor, mark.dtype) == mark:
                 found[name] = tensor
                 break
     return found

@@ -22,7 +22,7 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 
 from kernelcup.formats.functions import loading
-from kernelcup.formats.functions.modules import Modules, is_loose_extension
+from kernelcup.formats.functions.modules import NeededModules, is_loose_extension
 from kernelcup.formats.functions.tasks import loader_entry
 from kernelcup.model.entry import Entry, digest_of
 from kernelcup.model.errors import InputError
@@ -45,7 +45,7 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         self._assets: dict[str, bytes] = {}
         self._copies: dict[str, str] = {}
         """For each file that the pickle mentions, the name of its copy."""
-        self._modules = Modules(registrations)
+        self._modules = NeededModules(registrations)
         self._registrars: list[object] = []
         self._trained: list[torch.Tensor] = []
         self._buffers: list[torch.Tensor] = []

@@ -116,7 +116,7 @@ class DeterministicContext(DisableCuDNNTF32):
 
 
 def clear_l2_cache() -> None:
-    """For an entry's own measurements. The judge flushes the cache by itself."""
+    """This serves an entry's own measurements. The judge flushes the cache by itself."""
     if torch.cuda.is_available():
         cache_bytes = torch.cuda.get_device_properties().L2_cache_size
         torch.zeros(cache_bytes, dtype=torch.float32, device="cuda").sum()

@@ -48,7 +48,7 @@ def make_app(evaluations: Evaluations, token: str) -> FastAPI:
 
     @router.post("/evaluate")
     async def evaluate(request: Request) -> Response:
-        task = decoded(await request.body(), kernelgym.Request, strict=False)
+        task = decoded(await request.body(), kernelgym.GymTask, strict=False)
         return as_json((await evaluations.evaluate([task]))[0])
 
     @router.post("/evaluate/batch")

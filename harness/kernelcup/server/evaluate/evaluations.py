@@ -16,7 +16,7 @@ from kernelcup.model.errors import InputError
 from kernelcup.model.options import Limits, Options
 from kernelcup.model.run import Run
 from kernelcup.model.submission import now
-from kernelcup.server.evaluate.kernelgym import Answer, Request, answer_from
+from kernelcup.server.evaluate.kernelgym import Answer, GymTask, answer_from
 from kernelcup.server.evaluate.queue import Queue, Work
 
 KEPT_ANSWERS = 20_000
@@ -51,7 +51,7 @@ class Evaluations:
         with contextlib.suppress(sqlite3.Error):
             self._answers.close()
 
-    async def evaluate(self, requests: list[Request]) -> list[Answer]:
+    async def evaluate(self, requests: list[GymTask]) -> list[Answer]:
         """Takes all of them or none. A request that is sent again gets the answer to its first sending."""
         if len({request.task_id for request in requests}) < len(requests):
             raise InputError("Two tasks of the batch have the same `task_id`.")
@@ -89,7 +89,7 @@ class Evaluations:
         row = self._answers.execute("SELECT digest, document FROM answers WHERE id = ?", [task_id]).fetchone()
         return (row[0], msgspec.json.decode(row[1], type=Answer)) if row else None
 
-    def _known(self, request: Request) -> Answer | asyncio.Task[Answer] | None:
+    def _known(self, request: GymTask) -> Answer | asyncio.Task[Answer] | None:
         answer: Answer | asyncio.Task[Answer] | None
         if task := self._unfinished.get(task_id := request.task_id):
             digest, answer = task.digest, task.answer
@@ -101,7 +101,7 @@ class Evaluations:
             raise HTTPException(409, f"The `task_id` {task_id} belongs to another request. Choose a new one.")
         return answer
 
-    def _begin(self, request: Request) -> asyncio.Task[Answer]:
+    def _begin(self, request: GymTask) -> asyncio.Task[Answer]:
         # After a restart, the id's earlier answer must not pass for this request's.
         self._answers.execute("DELETE FROM answers WHERE id = ?", [request.task_id])
         limits = self.queue.allowed(Limits(timeout_s=request.timeout, build_timeout_s=request.timeout))
@@ -111,7 +111,7 @@ class Evaluations:
         self._unfinished[request.task_id] = Unfinished(_digest(request), work, answer)
         return answer
 
-    async def _finish(self, request: Request, run: asyncio.Future[Run]) -> Answer:
+    async def _finish(self, request: GymTask, run: asyncio.Future[Run]) -> Answer:
         task_id, submitted_at = request.task_id, now()
         await asyncio.wait([run])
         digest = self._unfinished.pop(task_id).digest
@@ -134,5 +134,5 @@ class Evaluations:
         return answer
 
 
-def _digest(request: Request) -> str:
+def _digest(request: GymTask) -> str:
     return digest_of(msgspec.to_builtins(replace(request, force_refresh=False)))

@@ -33,7 +33,7 @@ OUTCOMES: dict[Verdict, tuple[Status, str | None]] = {
 }
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class GymTask(Struct, frozen=True, kw_only=True):
     """Other fields, such as the numbers of trials, are accepted and have no effect."""
 
     task_id: Id
@@ -73,7 +73,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 class Batch(Struct, frozen=True):
     batch_id: str
-    tasks: Annotated[list[Request], Meta(min_length=1, max_length=MOST_BATCH_TASKS)]
+    tasks: Annotated[list[GymTask], Meta(min_length=1, max_length=MOST_BATCH_TASKS)]
 
 
 class Answer(Struct, frozen=True):
@@ -100,7 +100,7 @@ class Answer(Struct, frozen=True):
         return self.metadata.get("reward") is not None
 
 
-def answer_from(run: Run, request: Request, submitted_at: str) -> Answer:
+def answer_from(run: Run, request: GymTask, submitted_at: str) -> Answer:
     status, error_code = OUTCOMES[run.verdict]
     own = {key: getattr(run, key) for key in ("reward", "feedback", "verdict", "cause", "as_published")}
     return Answer(
