@@ -10,6 +10,7 @@ from kernelcup.model.entry import Entry, digest_of
 from kernelcup.model.failure import Cause
 from kernelcup.model.task import Case, Task
 from kernelcup.protocol.jobs import Finished
+from kernelcup.protocol.replays import NO_ROOM
 from kernelcup.sandbox.folders import cache_folder
 
 FOLDER = "self-tests"
@@ -40,6 +41,9 @@ class SelfTest:
             if not known or time.time() - self._path.stat().st_mtime < FAILURE_LIFETIME_S:
                 return known or None
         found = _obstacle_in(replay_entry())
+        # A card that is full now may have room for the next run.
+        if found and NO_ROOM in found:
+            return found
         draft = self._path.with_suffix(f".{time.monotonic_ns()}")
         # If the result cannot be written, the test is simply run again.
         with contextlib.suppress(OSError):
