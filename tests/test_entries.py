@@ -138,8 +138,10 @@ half_built.unlink()
 """
     words = ["--task", BLEND, "--sub", write("entry.py", source), "--device", "cpu"]
     with subprocess.Popen([*RUNNER, *words]) as runner:
-        wait_until(lambda: any(Path(os.environ["KERNELCUP_CACHE"]).glob("builds/*/home/triton.half")))
+        builds = Path(os.environ["KERNELCUP_CACHE"], "builds")
+        (left,) = wait_until(lambda: list(builds.glob("*/home/triton.half")))
         runner.send_signal(signal.SIGKILL)
+    assert left.exists()
     assert judge(source, mode=Mode.TEST).verdict == "accepted"
 
 

@@ -26,7 +26,7 @@ from support import PLAIN, cli, cli_json, sleeper, write
 
 def test_a_contest_from_invitation_to_published_final():
     ada, bo = (invitation["token"] for invitation in cli_json("invite", "ada", "bo")["invited"])
-    write("slow.py", sleeper(0.005)), write("wrong.py", WRONG), write("overfitted.py", OVERFITTED)
+    write("slow.py", sleeper(0.03)), write("wrong.py", WRONG), write("overfitted.py", OVERFITTED)
     beside = [str(Path(name).absolute()) for name in ("wrong.py", CONTEST, STORE, f"{STORE}-wal")]
     write("curious.py", f"import os\nprint([os.path.getsize(path) for path in {beside}])")
     contest = write_contest(deadline=hours_from_now(1))
