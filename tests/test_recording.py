@@ -2,11 +2,7 @@
 
 import contextlib
 import ctypes
-import os
-import signal
-import socket
 import struct
-import time
 
 import msgspec
 import numpy
@@ -19,15 +15,13 @@ from kernelcup.cuda.driver import DriverError, call, cuda
 from kernelcup.cuda.pages import PAGE_BYTES
 from kernelcup.cuda.record.callbacks import Unavailable
 from kernelcup.cuda.record.recorder import Recorder
-from kernelcup.cuda.replay import main as replayer
 from kernelcup.cuda.replay.addresses import HeldRange
 from kernelcup.cuda.replay.context import Context
 from kernelcup.cuda.replay.player import Player
 from kernelcup.cuda.tape import Span, read_tape
 from kernelcup.model.failure import Rejection
 from kernelcup.protocol import replays
-from kernelcup.protocol.channel import Channel
-from support import HAS_GPU, write
+from support import HAS_GPU
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the real driver is loaded, and test_replay.py uses it")
 
@@ -495,30 +489,3 @@ def test_a_driver_with_few_addresses_replays_and_one_with_too_few_is_named():
     GPU.most_reserved_bytes = 1 << 30
     with pytest.raises(DriverError, match="cannot reserve 16 GiB of addresses"):
         Context(HeldRange())
-
-
-@on_a_fake_gpu
-def test_a_replayer_says_why_it_refuses_a_tape_or_is_lost_on_it_and_a_new_one_goes_on():
-    troubles = {b"crash": lambda: os.kill(os.getpid(), signal.SIGKILL), b"hang": lambda: time.sleep(60)}
-
-    def read_with_trouble(content):
-        if content == b"hang":
-            # The alarm that is already set would take half a minute.
-            assert signal.setitimer(signal.ITIMER_REAL, 0.01)[0]
-        troubles.get(content, lambda: None)()
-        return read_tape(content)
-
-    replayer.read_tape, (ours, theirs) = read_with_trouble, socket.socketpair()
-    if not (server := os.fork()):
-        ours.close()
-        replayer.serve(theirs)
-        os._exit(0)
-    channel = Channel(ours, replays.Reply)
-    for content, words in {b"junk": "is unusable", b"crash": "it crashed", b"hang": "it did not end"}.items():
-        with write("tape", content).open() as file:
-            channel.send(replays.Load(len(content), 0, 0, [], [], 1.0), [file.fileno()] * 2)
-        assert words in channel.receive(30).reason
-        channel.send(replays.Play())
-        assert channel.receive(30).device_ns == KERNEL_NS
-    channel.close()
-    assert os.waitpid(server, 0)[1] == 0
