@@ -72,6 +72,13 @@ def test_a_store_its_export_and_its_json_open_whole(number):
         sqlite3.connect(STORE).execute("UPDATE details SET document = ''")
 
 
+def test_the_feedback_on_a_stored_run_leaves_out_the_command_that_repeats_it():
+    with Store(write(STORE, (FIXTURES / "format_3/store.sqlite").read_bytes())) as store:
+        run = store.load("373a4b7726c0a5bf")
+    assert "To replay it:" in run.message
+    assert "has shape" in run.feedback and "--seed" not in run.feedback
+
+
 @pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_released_migration_never_changes(number, monkeypatch):
     def tables(path):
