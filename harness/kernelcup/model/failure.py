@@ -69,7 +69,7 @@ class Cause(StrEnum):
 class Failure(Struct, frozen=True):
     cause: Cause
     message: str
-    """This is written for people. No code reads it."""
+    """This is written for people, as `cause` is for code."""
     case: Case | None = None
     headline: str | None = None
     """The telling line, where that is not the message's first."""
